@@ -1,0 +1,1 @@
+"""Tables in and out, grade scales, splits, public sets and the demo catalogue."""

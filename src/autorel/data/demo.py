@@ -1,0 +1,68 @@
+"""A generated shop catalogue with five grades. It shows the workflow and says nothing about real accuracy."""
+
+import random
+
+import pyarrow as pa
+
+GRADES = ("Irrelevant", "Related", "Substitute", "Close", "Exact")
+# Each department lists kinds of product, and each kind the words that shoppers use for it.
+DEPARTMENTS = (
+    (("sofa", "couch"), ("armchair", "recliner"), ("rug", "carpet"), ("bookcase", "bookshelf")),
+    (("sneakers", "trainers"), ("boots", "wellingtons"), ("jacket", "coat"), ("trousers", "pants")),
+    (("laptop", "notebook computer"), ("headphones", "headset"), ("television", "tv"), ("phone", "mobile")),
+    (("kettle", "teapot"), ("frying pan", "skillet"), ("mug", "cup"), ("blender", "smoothie maker")),
+    (("bicycle", "bike"), ("tent", "camping shelter"), ("backpack", "rucksack"), ("torch", "flashlight")),
+)
+COLOURS = (("red", "crimson"), ("blue", "navy"), ("grey", "charcoal"), ("green", "olive"), ("white", "ivory"))
+BRANDS = ("Alder", "Brio", "Corvo", "Delta", "Ember", "Fjord", "Garnet", "Halo")
+EXTRAS = ("classic", "compact", "deluxe", "lightweight", "new season", "premium", "sturdy", "two year warranty")
+ACCESSORIES = ("cover", "cleaning kit", "storage bag", "spare parts")
+PAIRS_PER_QUERY = 6
+RATER_SLIPS = 0.05
+
+
+def generate(queries: int) -> pa.Table:
+    """Pairs for this many different queries, with the slips of one grade that raters make."""
+    rng = random.Random(0)
+    wishes = [
+        (f"{brand.lower()} {shade} {word}", brand, colour, department, kind)
+        for department in DEPARTMENTS
+        for kind in department
+        for word in kind
+        for brand in BRANDS
+        for colour in COLOURS
+        for shade in colour
+    ]
+    rows = []
+    for number, (query, brand, colour, department, kind) in enumerate(rng.sample(wishes, min(queries, len(wishes)))):
+        for _ in range(PAIRS_PER_QUERY):
+            grade = rng.choices(range(5), weights=(24, 14, 16, 18, 28))[0]
+            title = _title(rng, grade, brand, colour, department, kind)
+            if rng.random() < RATER_SLIPS:
+                grade = min(4, max(0, grade + rng.choice((-1, 1))))
+            rows.append((f"q{number}", query, f"p{len(rows)}", title, GRADES[grade]))
+    return pa.table(list(zip(*rows, strict=True)), names=["query_id", "query", "product_id", "title", "label"])
+
+
+def _title(
+    rng: random.Random,
+    grade: int,
+    brand: str,
+    colour: tuple[str, ...],
+    department: tuple[tuple[str, ...], ...],
+    kind: tuple[str, ...],
+) -> str:
+    """Exact matches in all; Close misses brand or colour; Substitute misses both; Related is an accessory."""
+    if grade == 0:
+        kind = rng.choice(rng.choice([other for other in DEPARTMENTS if other != department]))
+    misses = {4: (), 3: (rng.choice("bc"),), 2: ("b", "c")}.get(grade, rng.sample("bc", rng.randrange(3)))
+    if "b" in misses:
+        brand = rng.choice([other for other in BRANDS if other != brand])
+    if "c" in misses:
+        colour = rng.choice([other for other in COLOURS if other != colour])
+    product = rng.choice(kind)
+    if grade == 1:
+        product = f"{rng.choice(ACCESSORIES)} for {product}"
+    elif rng.random() < 0.15:
+        product = f"{product} with {rng.choice(ACCESSORIES)}"
+    return f"{brand} {rng.choice(EXTRAS)} {product}, {rng.choice(colour)}"

@@ -1,0 +1,138 @@
+"""Finding and opening files, on a local disk or any file system that PyArrow or fsspec knows."""
+
+import hashlib
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+import fsspec
+
+from autorel.errors import AutorelError
+
+FORMATS = {
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".tab": "tsv",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".xlsx": "xlsx",
+}
+ARROW_SCHEMES = ("s3://", "gs://", "gcs://", "hdfs://", "abfs://", "abfss://")
+
+
+@dataclass(frozen=True)
+class File:
+    """A file's place, with the name by which the user knows it."""
+
+    system: Any
+    path: str
+    name: str
+
+    @classmethod
+    def at(cls, name: str) -> "File":
+        if name.startswith(ARROW_SCHEMES):
+            from fsspec.implementations.arrow import ArrowFSWrapper
+            from pyarrow.fs import FileSystem
+
+            system, path = FileSystem.from_uri(name)
+            return cls(ArrowFSWrapper(system), path, name)
+        if "://" not in name:
+            return cls(fsspec.filesystem("file"), Path(name).expanduser().absolute().as_posix(), name)
+        try:
+            system, path = fsspec.url_to_fs(name)
+        except (ValueError, ImportError) as error:
+            raise AutorelError(f"Cannot open {name}: {error}") from error
+        return cls(system, path, name)
+
+    @property
+    def local(self) -> Path | None:
+        return Path(self.path) if "file" in self.system.protocol else None
+
+    @property
+    def gzipped(self) -> bool:
+        return self.path.lower().endswith(".gz")
+
+    @property
+    def plain_name(self) -> PurePosixPath:
+        """The last part of the path, without ``.gz``."""
+        return PurePosixPath(PurePosixPath(self.path[:-3] if self.gzipped else self.path).name)
+
+    @property
+    def format(self) -> str | None:
+        return FORMATS.get(self.plain_name.suffix.lower())
+
+    def same_as(self, other: "File") -> bool:
+        if self.local and other.local:
+            return self.local.exists() and other.local.exists() and self.local.samefile(other.local)
+        return (self.system.protocol, self.path) == (other.system.protocol, other.path)
+
+    def open(self) -> IO[bytes]:
+        return self.system.open(self.path, "rb", compression="gzip" if self.gzipped else None)
+
+    @contextmanager
+    def open_text(self, encoding: str) -> Iterator[IO[str]]:
+        """Open as text, turning a byte that is not in ``encoding`` into an error that names its line."""
+        with self._decoded(encoding, "strict") as stream:
+            try:
+                yield stream
+            except UnicodeError as error:
+                with self._decoded(encoding, "replace") as lenient:
+                    line = next((number for number, text in enumerate(lenient, 1) if "\ufffd" in text), 1)
+                raise AutorelError(
+                    f"{self.name}, line {line}: the text is not {encoding}. "
+                    "Name the file's encoding, such as encoding=cp1252 or encoding=utf-16."
+                ) from error
+
+    def _decoded(self, encoding: str, errors: str) -> IO[str]:
+        # utf-8-sig drops a byte order mark, which would otherwise stick to the first column's name.
+        codec = "utf-8-sig" if encoding.lower().replace("-", "").replace("_", "") == "utf8" else encoding
+        try:
+            return io.TextIOWrapper(self.open(), codec, errors, newline="")
+        except LookupError as error:
+            raise AutorelError(f"encoding={encoding} is not an encoding. Try utf-8, cp1252 or utf-16.") from error
+
+    def stamp(self) -> tuple[object, object]:
+        """Changes when the file does."""
+        info = self.system.info(self.path)
+        return info["size"], info.get("mtime")
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        with self.system.open(self.path, "rb") as stream:
+            while block := stream.read(1 << 20):
+                digest.update(block)
+        return digest.hexdigest()
+
+
+def find_files(names: str | Sequence[str]) -> list[File]:
+    """The files that some names stand for: each a file, a folder of tables, or a glob."""
+    return [file for name in ([names] if isinstance(names, str) else names) for file in _expand(File.at(name))]
+
+
+def _expand(place: File) -> list[File]:
+    system = place.system
+    if system.isfile(place.path):  # Before globbing, so that "labels [final].csv" means itself.
+        return [place]
+    if system.isdir(place.path):
+        inside = {path: PurePosixPath(path).relative_to(place.path) for path in system.find(place.path)}
+        # Hidden files, Spark's _SUCCESS and Excel's ~$ locks are no one's data.
+        visible = [path for path, rest in inside.items() if not any(p.startswith((".", "_", "~$")) for p in rest.parts)]
+        files = [file for path in sorted(visible) if (file := File(system, path, path)).format]
+        if not files:
+            raise AutorelError(f"The folder {place.name} holds no {', '.join(FORMATS)} file.")
+        return files
+    files = [File(system, path, path) for path in sorted(system.glob(place.path)) if system.isfile(path)]
+    if not files:
+        raise AutorelError(f"There is no file {place.name}. Check the path.")
+    return files
+
+
+def refuse_overwrite(output: str, inputs: Sequence[File]) -> None:
+    if any(File.at(output).same_as(file) for file in inputs):
+        raise AutorelError(f"output={output} would overwrite an input. Choose another name.")

@@ -1,0 +1,178 @@
+"""Tables from files, in batches, with every value as the user saved it."""
+
+import gzip
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from autorel.data import cells, delimited
+from autorel.data.columns import Needs, has_columns, require_columns
+from autorel.data.files import FORMATS, File, find_files
+from autorel.data.limits import MAX_FIELD, too_long
+from autorel.data.records import json_records
+from autorel.data.text import as_text, fold
+from autorel.errors import AutorelError
+
+BATCH_ROWS = 8192
+HEADER_WITHIN = 50
+
+Rows = Iterator[tuple[int, Sequence[Any]]]
+
+
+def read_table(names: str | Sequence[str], needs: Needs, encoding: str = "utf-8") -> pa.Table:
+    """Read files, folders or globs whole, as one table."""
+    return concatenate([table for file in find_files(names) for table in read_batches(file, needs, encoding)])
+
+
+def concatenate(tables: Sequence[pa.Table]) -> pa.Table:
+    schema = merge_schemas(table.schema for table in tables)
+    return pa.concat_tables(conform(table, schema) for table in tables)
+
+
+def read_batches(file: File, needs: Needs, encoding: str = "utf-8") -> Iterator[pa.Table]:
+    """Yield a file's rows in tables of one schema: at least one table, even if there are no rows."""
+    readers = {"csv": _csv, "tsv": _csv, "json": _json, "jsonl": _json, "parquet": _parquet, "xlsx": _xlsx}
+    if file.format is None:
+        raise AutorelError(f"{file.name}: the name must end in one of {', '.join(FORMATS)}.")
+    done = 0
+    try:
+        for table in readers[file.format](file, needs, encoding):
+            require_columns(table.column_names, needs, file.name)
+            if (row := first_longer_than(table, MAX_FIELD)) is not None:
+                raise too_long(f"{file.name}, row {done + row + 1}")
+            done += len(table)
+            yield table
+    except (pa.ArrowInvalid, gzip.BadGzipFile, zlib.error, EOFError, UnicodeEncodeError) as error:
+        raise AutorelError(f"{file.name} is damaged, or not what its name says: {error}") from error
+
+
+def first_longer_than(table: pa.Table, characters: int) -> int | None:
+    for column in table.columns:
+        if column.type in (pa.string(), pa.large_string()):
+            row = pc.index(pc.greater(pc.utf8_length(column), characters), True).as_py()
+            if row >= 0:
+                return row
+    return None
+
+
+def merge_schemas(schemas: Iterable[pa.Schema]) -> pa.Schema:
+    """All the columns of several files. One whose type differs between them becomes text."""
+    fields: dict[str, pa.Field] = {}
+    for schema in schemas:
+        for key, field in zip(_keys(schema.names), schema, strict=True):
+            first = fields.setdefault(key, pa.field(field.name, field.type))
+            if first.type != field.type:
+                fields[key] = first.with_type(pa.string())
+    return pa.schema(fields.values())
+
+
+def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    own = dict(zip(_keys(table.column_names), table.columns, strict=True))
+    columns = []
+    for key, field in zip(_keys(schema.names), schema, strict=True):
+        column = own[key] if key in own else pa.nulls(len(table), field.type)
+        columns.append(column if column.type == field.type else cells.to_array(cells.to_values(column), field.type))
+    return pa.table(columns, schema=schema)
+
+
+def _keys(names: Sequence[str]) -> list[str]:
+    folded = [fold(name) for name in names]
+    return [f"{name}\n{folded[:index].count(name)}" for index, name in enumerate(folded)]
+
+
+def _chunks(items: Iterator[Any]) -> Iterator[list[Any]]:
+    yield list(islice(items, BATCH_ROWS))
+    while chunk := list(islice(items, BATCH_ROWS)):
+        yield chunk
+
+
+def _parquet(file: File, needs: Needs, encoding: str) -> Iterator[pa.Table]:
+    with file.open() as stream:
+        parquet = pq.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20)
+        if parquet.metadata.num_rows == 0:
+            yield parquet.schema_arrow.empty_table()
+        for batch in parquet.iter_batches(BATCH_ROWS):
+            yield pa.Table.from_batches([batch])
+
+
+def _json(file: File, needs: Needs, encoding: str) -> Iterator[pa.Table]:
+    # Two passes, because a key or a kind of value can first appear on the last line.
+    kinds: dict[str, set[object]] = {}
+    for record in json_records(file, encoding):
+        for key, value in record.items():
+            kinds.setdefault(key, set()).add(cells.kind(value))
+    if not kinds:
+        raise AutorelError(f"{file.name} is empty.")
+    types = {key: cells.common_type(seen, pa.json_()) for key, seen in kinds.items()}
+    for chunk in _chunks(record for record in json_records(file, encoding) if record):
+        yield pa.table({key: cells.to_array([row.get(key) for row in chunk], kind) for key, kind in types.items()})
+
+
+def _csv(file: File, needs: Needs, encoding: str) -> Iterator[pa.Table]:
+    header, rows = _under_header(delimited.records(file, encoding), needs, file)
+    for chunk in _chunks(_of_width(rows, len(header), file)):
+        columns = zip(*chunk, strict=True) if chunk else [()] * len(header)
+        yield pa.table([pa.array(column, pa.string()) for column in columns], names=header)
+
+
+def _of_width(rows: Rows, width: int, file: File) -> Iterator[Sequence[str]]:
+    for line, fields in rows:
+        if len(fields) < width or any(fields[width:]):
+            raise AutorelError(
+                f"{file.name}, line {line}: {len(fields)} fields, but the header has {width}. "
+                "Put quotes around a text that holds the separator, and remove lines that are not rows."
+            )
+        yield fields[:width]
+
+
+def _xlsx(file: File, needs: Needs, encoding: str) -> Iterator[pa.Table]:
+    header, rows = _under_header(iter(enumerate(_sheet(file, needs), 1)), needs, file)
+    columns = list(zip(*(row for _, row in rows), strict=True)) or [()] * len(header)
+    arrays = []
+    for column in columns:
+        # A sheet stores every number as a float, and an empty cell as an empty text.
+        values = [None if v == "" else int(v) if type(v) is float and v.is_integer() else v for v in column]
+        arrays.append(cells.to_array(values, cells.common_type(map(cells.kind, values), pa.string())))
+    table = pa.table(arrays, names=header)
+    table = table.select([i for i, name in enumerate(header) if name or table[i].null_count < len(table)])
+    for start in range(0, max(len(table), 1), BATCH_ROWS):
+        yield table.slice(start, BATCH_ROWS)
+
+
+def _sheet(file: File, needs: Needs) -> list[list[Any]]:
+    """The one visible sheet that has the needed columns."""
+    from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
+
+    try:
+        with file.open() as stream:
+            book = CalamineWorkbook.from_filelike(stream)
+        names = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
+        sheets = {name: book.get_sheet_by_name(name).to_python() for name in names}
+    except CalamineError as error:
+        raise AutorelError(f"{file.name} is damaged, or not an xlsx workbook: {error}") from error
+    fitting = [name for name, rows in sheets.items() if any(_is_header(row, needs) for row in rows[:HEADER_WITHIN])]
+    if len(fitting) > 1:
+        raise AutorelError(f"{file.name}: the sheets {', '.join(fitting)} all hold pairs. Save each as its own file.")
+    return sheets[fitting[0]] if fitting else max(sheets.values(), key=len)
+
+
+def _is_header(row: Sequence[Any], needs: Needs) -> bool:
+    return has_columns([as_text(cell) for cell in row], needs)
+
+
+def _under_header(rows: Rows, needs: Needs, file: File) -> tuple[list[str], Rows]:
+    """Leave out empty rows and any title, which a spreadsheet pads until only the names tell it from the header."""
+    filled = ((line, row) for line, row in rows if any(cell.strip() if type(cell) is str else True for cell in row))
+    top = list(islice(filled, HEADER_WITHIN))
+    if not top:
+        raise AutorelError(f"{file.name} is empty.")
+    fullest = max(range(len(top)), key=lambda index: sum(cell != "" for cell in top[index][1]))
+    start = next((index for index, (_, row) in enumerate(top) if _is_header(row, needs)), fullest)
+    header = [as_text(cell) for cell in top[start][1]]
+    require_columns(header, needs, file.name)
+    return header, chain(top[start + 1 :], filled)

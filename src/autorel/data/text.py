@@ -1,0 +1,48 @@
+"""The form of a text that models see, and keys made from it."""
+
+import hashlib
+import json
+import unicodedata
+from collections.abc import Iterable
+
+import numpy as np
+
+
+def clean(text: str) -> str:
+    """Compose accents and collapse white space, so that the way a file was saved changes no answer."""
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def fold(text: str) -> str:
+    """A key under which names and queries match, whatever their letter case, width or spacing."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def as_text(value: object) -> str:
+    """A cell as people would read it: nothing for a missing one, and ``3`` for the number 3.0."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    if value is None or str(value) in ("nan", "NaT", "<NA>"):
+        return ""
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return value.decode() if isinstance(value, bytes) else str(value)
+
+
+def pair_key(query: str, title: str) -> bytes:
+    """Sixteen bytes that stand for a pair of cleaned texts, which hold no line breaks."""
+    return hashlib.blake2b(f"{query}\n{title}".encode(), digest_size=16).digest()
+
+
+def query_hashes(queries: Iterable[str]) -> np.ndarray:
+    """A stable uint64 for each query. Splits and stored stages depend on it, so it must never change."""
+    queries = list(queries)
+    digests = {query: hashlib.blake2b(fold(query).encode(), digest_size=8).digest() for query in set(queries)}
+    return np.frombuffer(b"".join(digests[query] for query in queries), dtype="<u8")
+
+
+def query_groups(queries: Iterable[str]) -> np.ndarray:
+    """Number the queries from 0, in an order that owes nothing to the rows' order."""
+    return np.unique(query_hashes(queries), return_inverse=True)[1]
