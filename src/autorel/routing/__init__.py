@@ -1,0 +1,1 @@
+"""Calibrators, routers, threshold search and the guarantee, in NumPy."""

@@ -1,0 +1,46 @@
+"""Learn then Test: rules are tested in a fixed order, and the first failure ends the sequence.
+
+The order comes from expected accuracy, not from the tested rows' own labels, so a whole sequence spends its
+risk once. The bound treats each query as one draw, and is asymptotic in the number of queries.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import stdtrit
+
+from autorel.stats import clustered_mean
+
+UNSEEN_ROWS = 1.5
+"""A floor under the standard error, in rows: a sample with no mistakes does not show that there are none."""
+POWER = 0.84
+"""The normal quantile of 80%, the chance of passing for which more queries are asked."""
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A mean with its standard error, and the value that it exceeds but for the accepted risk."""
+
+    mean: float
+    error: float
+    low: float
+    queries: int
+
+    def more_queries(self, goal: float) -> int | None:
+        """About how many more queries would lift the bound to ``goal``; None if the mean itself falls short."""
+        if self.mean <= goal:
+            return None
+        needed = self.queries * ((self.mean - self.low + POWER * self.error) / (self.mean - goal)) ** 2
+        more = max(needed - self.queries, 10)
+        return int(round(more, 1 - int(math.log10(more))))
+
+
+def lower_bound(values: np.ndarray, groups: np.ndarray, risk: float | None) -> Bound:
+    """With no risk given, the bound is the mean."""
+    mean, error = clustered_mean(values, groups)
+    error = math.hypot(error, UNSEEN_ROWS / len(values))
+    sizes = np.bincount(groups).astype(np.float64)
+    freedom = max(sizes.sum() ** 2 / (sizes**2).sum() - 1, 1)
+    margin = 0 if risk is None else stdtrit(freedom, 1 - risk) * error
+    return Bound(mean, error, mean - float(margin), int(np.count_nonzero(sizes)))

@@ -1,0 +1,43 @@
+"""Link functions that are safe at 0 and 1, without SciPy's start-up time."""
+
+import numpy as np
+
+FLOOR = 1e-12
+SUREST = 1e-4
+
+
+def log(probabilities: np.ndarray) -> np.ndarray:
+    return np.log(np.maximum(probabilities, FLOOR))
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    weights = np.exp(logits - logits.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def sigmoid(logits: np.ndarray) -> np.ndarray:
+    return 0.5 * (1 + np.tanh(0.5 * logits))
+
+
+def logit(chances: np.ndarray) -> np.ndarray:
+    chances = np.clip(chances, SUREST, 1 - SUREST)
+    return np.log(chances / (1 - chances))
+
+
+def binary_loss(logits: np.ndarray, outcomes: np.ndarray) -> float:
+    return float((np.logaddexp(0, logits) - outcomes * logits).sum())
+
+
+def fit_line(chances: np.ndarray, outcomes: np.ndarray) -> tuple[float, float]:
+    """Slope and intercept of a logistic regression on the log-odds, drawn a little towards no change."""
+    from scipy.optimize import minimize
+
+    design = np.column_stack([logit(chances), np.ones(len(chances))])
+    unchanged = np.array([1.0, 0.0])
+
+    def loss(line: np.ndarray) -> tuple[float, np.ndarray]:
+        logits, pull = design @ line, line - unchanged
+        return binary_loss(logits, outcomes) + pull @ pull / 2, design.T @ (sigmoid(logits) - outcomes) + pull
+
+    slope, intercept = minimize(loss, unchanged, jac=True, method="L-BFGS-B").x
+    return float(slope), float(intercept)

@@ -1,0 +1,235 @@
+"""Choosing the policy that meets a target, from calibration rows alone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import msgspec
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from autorel.errors import AutorelError
+from autorel.routing.calibrators import Calibrator, PerClassIsotonic, Platt, Uncalibrated
+from autorel.routing.crossfit import Sample, Views
+from autorel.routing.guarantee import Bound, lower_bound
+from autorel.routing.judges import Fused, Judge, Separate, stage_sets
+from autorel.routing.policy import Policy, fit_exits
+from autorel.routing.search import Fixed, Problem, Search
+from autorel.routing.target import Target
+from autorel.routing.walk import Prices, Rule, Seen, Thresholds
+from autorel.stats import clustered_mean
+
+RISK_SHARES = {"paper": {"paper": 1.0}, "fused": {"single": 0.15, "paper": 0.15, "fused": 0.7}}
+"""For each router, its kinds of candidate from the simplest on, with the share of the risk that each may spend."""
+SAME_COST = 1.03
+FRONTIER_POINTS = 30
+ROUNDING = 1e-12
+
+
+class Tuned(msgspec.Struct):
+    """The chosen policy, with its cross-validated accuracy and cost, and other rules for the same judge."""
+
+    policy: Policy
+    kind: str
+    accuracy: float
+    cost: float
+    frontier: list[Rule]
+    note: str = ""
+
+
+class Family:
+    """One kind of judge, cross-fitted for judging rules and fitted on all rows for use."""
+
+    def __init__(self, sample: Sample, fit: Callable[[Sample], Judge]) -> None:
+        self.sample, self._fit = sample, fit
+
+    @cached_property
+    def views(self) -> Views:
+        return Views.cross_fitted(self.sample, self._fit)
+
+    @cached_property
+    def judge(self) -> Judge:
+        return self._fit(self.sample)
+
+    @cached_property
+    def served(self) -> Views:
+        return Views.of(self.sample, self.judge)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    kind: str
+    family: Family
+    rule: Rule
+    cost: float
+    right: np.ndarray
+
+
+class Tuner:
+    """Fits the judges once, and then chooses a policy for any target.
+
+    With no ``calibrator``, the paper's recipe takes per-class isotonic, a stage alone takes Platt scaling,
+    and a fusion needs none.
+    """
+
+    def __init__(
+        self, sample: Sample, router: str, calibrator: Calibrator | None, search: Search | Fixed, seed: int = 0
+    ) -> None:
+        self.sample, self.router, self.search = sample, router, search
+        self._proposed: dict[str, list[Rule]] = {}
+        self.corrects_exits = not isinstance(calibrator, Uncalibrated)
+
+        def separate(default: Calibrator) -> Family:
+            return Family(sample, lambda rows: Separate.fit(rows.probabilities, rows.labels, calibrator or default))
+
+        sets: list[Seen] = stage_sets(len(sample.stages)) if router == "fused" else [sample.stages]
+        final = calibrator or Uncalibrated()
+        fused = Family(sample, lambda rows: Fused.fit(rows.probabilities, rows.labels, rows.groups, final, sets, seed))
+        self.families = {"single": separate(Platt()), "paper": separate(PerClassIsotonic()), "fused": fused}
+
+    def tune(self, target: Target) -> Tuned:
+        with threadpool_limits(1):  # The matrices are too small to share.
+            if isinstance(self.search, Fixed):
+                return self._tuned(self._candidate(self.router, self.search.rule(self.sample.stages)))
+            if target.cost is not None:
+                return self._most_accurate(target, target.cost)
+            return self._cheapest(target)
+
+    def rules(self, kind: str, target: Target | None = None) -> list[Rule]:
+        """One kind's rules, the most promising first: along the whole front, or with the best for a target."""
+        sample = self.sample
+        assert not isinstance(self.search, Fixed)
+        point_estimate = target is not None and target.risk is None
+        by_labels = self.router == "paper" and (point_estimate or target is None)
+        # Under a guarantee, a row's own label must play no part in the order in which it tests rules.
+        truth = np.eye(sample.probabilities.shape[2])[sample.labels] if by_labels else self._beliefs
+        problem = Problem(self.families[kind].views, truth, priced=kind == "fused")
+        if kind == "single":
+            alone = [problem.measure(Thresholds.alone(stage)) for stage in sample.stages]
+            return [rule for rule, _, _ in sorted(alone, key=lambda measured: -measured[2])]
+        if target is not None and point_estimate:
+            goal = target.accuracy
+            if target.drop is not None:
+                goal = problem.measure(Thresholds.alone(sample.best_stage))[2] - target.drop
+            problem = Problem(problem.views, truth, problem.priced, goal, target.cost)
+        self._proposed[kind] = self.search.propose(problem)
+        return list(self._proposed[kind])
+
+    @cached_property
+    def _beliefs(self) -> np.ndarray:
+        return self.families["fused"].views.distribution(self.sample.stages)
+
+    def _candidate(self, kind: str, rule: Rule) -> Candidate:
+        family = self.families[kind]
+        walk = family.views.walk(rule)
+        return Candidate(
+            kind, family, rule, float(walk.cost(self.sample.costs).mean()), walk.grade == self.sample.labels
+        )
+
+    def _tuned(self, chosen: Candidate, note: str = "") -> Tuned:
+        family = chosen.family
+        exits = fit_exits(family.views.walk(chosen.rule), self.sample.labels) if self.corrects_exits else {}
+        policy = Policy(family.judge, chosen.rule, exits)
+        others = [] if chosen.kind == "single" else self._proposed.get(chosen.kind, [])
+        frontier = others[:: max(1, len(others) // FRONTIER_POINTS)]
+        return Tuned(policy, chosen.kind, float(chosen.right.mean()), family.served.cost(chosen.rule), frontier, note)
+
+    def _cheapest(self, target: Target) -> Tuned:
+        sample = self.sample
+        reference = self._candidate("single", Thresholds.alone(sample.best_stage))
+        baseline, goal = (0.0, target.accuracy) if target.drop is None else (1.0 * reference.right, -target.drop)
+        assert goal is not None
+        passed: list[Candidate] = []
+        failed: list[tuple[Candidate, Bound]] = []
+        for kind, share in RISK_SHARES[self.router].items():
+            for rule in self.rules(kind, target):
+                candidate = self._candidate(kind, rule)
+                bound = lower_bound(candidate.right - baseline, sample.groups, target.risk and target.risk * share)
+                if bound.low >= goal - ROUNDING or (target.drop is not None and candidate.rule == reference.rule):
+                    passed.append(candidate)
+                    continue
+                failed.append((candidate, bound))
+                if target.risk is not None:
+                    break
+        if target.drop is None and not passed:
+            raise AutorelError(_refusal(target, goal, max((bound for _, bound in failed), key=lambda b: b.low)))
+        if target.drop is not None and (self.router == "fused" or not passed):
+            passed.append(reference)
+        least = min(candidate.cost for candidate in passed)
+        kinds = list(RISK_SHARES["fused"])
+        chosen = min((c for c in passed if c.cost <= least * SAME_COST), key=lambda c: (kinds.index(c.kind), c.cost))
+        return self._tuned(chosen, self._what_more_would_buy(chosen, target, baseline, goal))
+
+    def _what_more_would_buy(self, chosen: Candidate, target: Target, baseline: np.ndarray | float, goal: float) -> str:
+        """Where the guarantee ends at one stage though a cheaper cascade looks as good, say what it would take."""
+        if target.risk is None or chosen.kind != "single":
+            return ""
+        hopes = []
+        for rule in self._proposed[self.router]:
+            if (candidate := self._candidate(self.router, rule)).cost < chosen.cost * 0.8:
+                risk = target.risk * RISK_SHARES[self.router][self.router]
+                if more := lower_bound(candidate.right - baseline, self.sample.groups, risk).more_queries(goal):
+                    hopes.append((more, candidate.cost))
+        if not hopes:
+            return ""
+        more, cost = min(hopes)
+        return (
+            f"A cascade that costs {cost:.3g} meets the target on these rows, but cannot be certified. That would take "
+            f"about {more:,} more labelled calibration queries; target.confidence=null accepts the estimate."
+        )
+
+    def _most_accurate(self, target: Target, budget: float) -> Tuned:
+        best = []
+        for kind in RISK_SHARES[self.router]:
+            served = self.families[kind].served
+            rules = self.rules(kind, target)
+            rules += [_spending(served, rule, budget) for rule in _straddling(served, rules, budget)]
+            within = [self._candidate(kind, rule) for rule in rules if served.cost(rule) <= budget * (1 + ROUNDING)]
+            if within:
+                # A fusion's front is smooth, and picking its best by these rows' labels would chase their noise.
+                smooth = kind == "fused"
+                best.append(max(within, key=lambda c: (c.cost if smooth else c.right.sum(), -c.cost)))
+        if not best:
+            least = self.sample.costs.min() if self.router == "fused" else self.sample.costs[0]
+            raise AutorelError(f"target.cost={budget:g} is out of reach. The least that can be had is {least:.4g}.")
+        top = max(best, key=lambda candidate: candidate.right.sum())
+        for candidate in best:  # The simplest that cannot be told apart from the best.
+            shortfall, error = clustered_mean(1.0 * top.right - candidate.right, self.sample.groups)
+            if shortfall <= error:
+                return self._tuned(candidate)
+        return self._tuned(top)
+
+
+def _straddling(views: Views, rules: list[Rule], budget: float) -> list[Prices]:
+    """The cheapest priced rule that is over the budget but starts within it."""
+    priced = [rule for rule in rules if isinstance(rule, Prices) and views.sample.costs[rule.path[0]] <= budget]
+    return [rule for rule in priced if views.cost(rule) > budget][-1:]
+
+
+def _spending(views: Views, rule: Prices, budget: float) -> Prices:
+    """The rule with its prices raised just enough to keep within the budget."""
+
+    def raised(power: float) -> Prices:
+        return Prices(rule.path, tuple(max(price, 1e-9) * 2**power for price in rule.prices))
+
+    low, high = 0.0, 32.0
+    for _ in range(14):
+        middle = (low + high) / 2
+        low, high = (low, middle) if views.cost(raised(middle)) <= budget else (middle, high)
+    return raised(high)
+
+
+def _refusal(target: Target, goal: float, best: Bound) -> str:
+    reachable = np.floor(best.low * 1000) / 1000
+    if target.risk is None:
+        return f"target.accuracy={goal:g} is out of reach. The best that can be had is target.accuracy={reachable:g}."
+    more = best.more_queries(goal)
+    outlook = (
+        f"About {more:,} more labelled calibration queries would do it; target.confidence=null accepts the estimate."
+        if more
+        else "More calibration queries would not do it: that takes better stages."
+    )
+    return (
+        f"target.accuracy={goal:g} cannot be certified with {target.confidence:.0%} confidence on {best.queries:,} "
+        f"queries. The best that can be is target.accuracy={reachable:g}, from an estimate of {best.mean:.3f}. {outlook}"
+    )
