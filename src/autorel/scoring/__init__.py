@@ -1,0 +1,1 @@
+"""Text to grade probabilities: the CPU engine, the GPU engine and prompted models."""

@@ -1,0 +1,51 @@
+"""The CPU engine: ONNX Runtime, one single-threaded worker a core, and no padding."""
+
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+from autorel.scoring.encoding import PairEncoder, Tokens
+from autorel.scoring.engine import Engine
+from autorel.store.documents import damaged
+
+GRAPH = "model.onnx"
+CACHED_VALUES = 120_000
+"""About how many hidden values a batch holds, so that a layer's work stays in one core's cache."""
+FEWEST_TOKENS = 256
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, within its affinity and its container's quota."""
+    from joblib import cpu_count
+
+    return cpu_count()
+
+
+def open_session(graph: Path, threads: int = 1) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    # The graphs are already fused as wanted, and the optimiser's SkipLayerNormalization is eight times slower.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_mem_pattern = False  # It would keep a plan for every batch shape.
+    options.log_severity_level = 4
+    try:
+        return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # ONNX Runtime's errors share no other base.
+        raise damaged(graph.parent, str(error).splitlines()[0]) from error
+
+
+def feed(session: onnxruntime.InferenceSession, tokens: Tokens, rows: np.ndarray) -> dict[str, np.ndarray]:
+    batch = tokens.batch(rows)
+    return {input.name: getattr(batch, input.name) for input in session.get_inputs()}
+
+
+class CpuEngine(Engine):
+    def __init__(self, folder: Path, encoder: PairEncoder, grades: int, workers: int | None = None) -> None:
+        self.session = open_session(folder / GRAPH)
+        width = int(self.session.get_modelmeta().custom_metadata_map["width"])
+        budget = max(FEWEST_TOKENS, CACHED_VALUES // width)
+        super().__init__(encoder, grades, workers or usable_cores(), budget, pad=False)
+
+    def logits(self, tokens: Tokens, rows: np.ndarray) -> np.ndarray:
+        return self.session.run(None, feed(self.session, tokens, rows))[0]

@@ -1,0 +1,103 @@
+"""Preparing a stage for an engine, at the lowest precision that still agrees with float32 on held-out rows."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow.compute as pc
+import torch
+
+from autorel.console import say
+from autorel.errors import AutorelError
+from autorel.scoring.cpu import GRAPH, CpuEngine
+from autorel.scoring.encoding import PairEncoder, Tokens
+from autorel.scoring.gpu import TorchEngine, visible_gpus
+from autorel.scoring.models import base_of, count_parameters, load_saved, memory_of, require_memory, saved_config
+from autorel.store import documents
+from autorel.store.stages import Serving, Stage
+
+MOST_LOSS = 0.001
+"""The accuracy that an export may be expected to lose, taking float32's probabilities as the truth."""
+MOST_SHIFT = 0.025
+"""The probability that an export may move between grades, on average."""
+FLOAT_SHARES = {"int8": 0.0, "int8-mixed": 0.15, "int8-half": 0.5}
+CPU = torch.device("cpu")
+
+
+def agreement(reference: np.ndarray, served: np.ndarray) -> tuple[bool, float]:
+    """Whether ``served`` may stand in for ``reference``, and the share of rows on which their grades agree."""
+    if not np.isfinite(served).all():
+        return False, 0.0
+    loss = reference.max(1) - reference[np.arange(len(served)), served.argmax(1)]
+    close = loss.mean() <= MOST_LOSS and np.abs(reference - served).sum(1).mean() / 2 <= MOST_SHIFT
+    return bool(close), float((reference.argmax(1) == served.argmax(1)).mean())
+
+
+def _probe(stage: Stage, split: str) -> tuple[list[str], list[str]]:
+    rows = documents.load_table(stage.probe).filter(pc.field("split") == split)
+    return rows["query"].to_pylist(), rows["title"].to_pylist()
+
+
+def prepare_gpu(stage: Stage, encoder: PairEncoder, devices: list[torch.device] | None = None) -> Serving:
+    """Where float32 does not fit on the card, the reference is bf16 with the adapter kept apart."""
+    device, grades = (devices or visible_gpus())[0], len(stage.scale)
+    size = count_parameters(saved_config(stage.model, grades))
+    require_memory(2.2 * size, device, f"Serving {stage.info.name}", "Use a larger GPU.")
+    ladder = ["bf16", *(["bf16-unmerged"] if base_of(stage.model) else [])]
+    if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        ladder = [] if 4.5 * size < memory_of(device) else ladder
+    if stage.info.recipe["serve"] == "float32":
+        ladder = ["float32"]
+    elif 4.5 * size < memory_of(device):
+        ladder.append("float32")
+
+    def scored(precision: str) -> np.ndarray:
+        return TorchEngine(stage.model, encoder, grades, precision, [device]).score(*_probe(stage, "calibration"))
+
+    reference = scored(ladder[-1])
+    for precision in ladder[:-1]:
+        close, share = agreement(reference, scored(precision))
+        if close:
+            return Serving(engine="torch", gpu=True, precision=precision, agreement=share)
+        say(f"{stage.info.name} strays too far in {precision} ({share:.1%} of grades agree), so it is not served so.")
+    return Serving(engine="torch", gpu=True, precision=ladder[-1], agreement=1.0)
+
+
+def prepare_cpu(stage: Stage, encoder: PairEncoder) -> Serving:
+    grades, pairs = len(stage.scale), _probe(stage, "calibration")
+    size = count_parameters(saved_config(stage.model, grades))
+    require_memory(12 * size, CPU, f"Exporting {stage.info.name} for the CPU", "Serve it on a GPU, with device=gpu.")
+    reference = TorchEngine(stage.model, encoder, grades, "float32", [CPU]).score(*pairs)
+    place = stage.engine_folder("onnx")
+    place.parent.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=place.parent) as scratch:
+        for precision, folder in _exports(stage, encoder, Path(scratch)):
+            close, share = agreement(reference, CpuEngine(folder, encoder, grades).score(*pairs))
+            if close:
+                shutil.rmtree(place, ignore_errors=True)
+                folder.rename(place)
+                return Serving(engine="onnx", precision=precision, agreement=share)
+            say(
+                f"{stage.info.name} strays too far in {precision} ({share:.1%} of grades agree), so it is not served so."
+            )
+    raise AutorelError(
+        f"{stage.info.name} cannot be exported faithfully for the CPU. Use device=gpu, or another model."
+    )
+
+
+def _exports(stage: Stage, encoder: PairEncoder, scratch: Path) -> Iterator[tuple[str, Path]]:
+    """Folders with a graph each, from the fastest to float32."""
+    from autorel.scoring.graphs import float_graph, save_graph
+    from autorel.scoring.graphs.quantise import Quantiser
+
+    graph = float_graph(load_saved(stage.model, len(stage.scale), torch.float32, CPU), encoder)
+    if stage.info.recipe["serve"] != "float32":
+        sample: Tokens = encoder.encode(*_probe(stage, "train"))
+        quantiser = Quantiser(graph).fit(sample, scratch / "ranges" / GRAPH)
+        for precision, share in FLOAT_SHARES.items():
+            save_graph(quantiser.quantised(share), scratch / precision / GRAPH)
+            yield precision, scratch / precision
+    save_graph(graph, scratch / "float32" / GRAPH)
+    yield "float32", scratch / "float32"

@@ -1,0 +1,80 @@
+"""The GPU engine: torch, one worker a device, and padded batches within a budget of tokens."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from autorel.errors import AutorelError
+from autorel.scoring.encoding import PairEncoder, Tokens
+from autorel.scoring.engine import Engine
+from autorel.scoring.models import (
+    count_parameters,
+    load_saved,
+    memory_of,
+    model_inputs,
+    saved_config,
+    skip_unread_tokens,
+)
+
+BATCH_VALUES = 2**25
+"""About how many hidden values a batch holds."""
+WORKING_MEMORY = 2**31
+PRECISIONS = {"bf16": torch.bfloat16, "bf16-unmerged": torch.bfloat16, "float32": torch.float32}
+# cuDNN's kernel is planned anew for each shape, which costs more than it saves when every batch differs.
+KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def visible_gpus() -> list[torch.device]:
+    return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+
+
+def fits(model: Path, grades: int, precision: str) -> bool:
+    needed = count_parameters(saved_config(model, grades)) * PRECISIONS[precision].itemsize + WORKING_MEMORY
+    return all(needed < memory_of(device) for device in visible_gpus())
+
+
+class TorchEngine(Engine):
+    def __init__(
+        self, model: Path, encoder: PairEncoder, grades: int, precision: str, devices: Sequence[torch.device]
+    ) -> None:
+        self._idle: SimpleQueue[Any] = SimpleQueue()
+        for device in devices:
+            try:
+                replica = load_saved(model, grades, PRECISIONS[precision], device, precision != "bf16-unmerged")
+            except torch.OutOfMemoryError as error:
+                raise AutorelError(f"{model} does not fit in the free memory of {device} in {precision}.") from error
+            skip_unread_tokens(replica)
+            self._idle.put(replica)
+        self.config = replica.config
+        budget = BATCH_VALUES // self.config.hidden_size if devices[0].type == "cuda" else 1024
+        super().__init__(encoder, grades, len(devices), budget, pad=True)
+
+    def score(self, queries: Sequence[str], titles: Sequence[str]) -> np.ndarray:
+        with sdpa_kernel(KERNELS):
+            return super().score(queries, titles)
+
+    def logits(self, tokens: Tokens, rows: np.ndarray) -> np.ndarray:
+        size = len(rows) * int(tokens.lengths[rows].max())
+        if size <= self.budget or len(rows) == 1:
+            try:
+                return self._forward(tokens, rows)
+            except torch.OutOfMemoryError as error:
+                if len(rows) == 1:
+                    raise AutorelError("The GPU has no room for even one pair. Free some of its memory.") from error
+                self.budget = min(self.budget, size // 2)
+        return np.concatenate([self.logits(tokens, half) for half in np.array_split(rows, 2)])
+
+    def _forward(self, tokens: Tokens, rows: np.ndarray) -> np.ndarray:
+        inputs = model_inputs(self.config, tokens.batch(rows, self.config.pad_token_id))
+        replica = self._idle.get()
+        try:
+            with torch.inference_mode():
+                logits = replica(**{name: value.to(replica.device) for name, value in inputs.items()}).logits
+                return logits.float().cpu().numpy()
+        finally:
+            self._idle.put(replica)

@@ -1,0 +1,44 @@
+"""Any other architecture, such as DeBERTa or MPNet, as torch traces it."""
+
+import logging
+import warnings
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+
+from autorel.errors import AutorelError
+from autorel.scoring.encoding import PairEncoder
+from autorel.scoring.models import model_inputs
+
+NAMES = {"input_ids": "ids", "token_type_ids": "types"}
+
+
+class _Logits(torch.nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
+        return self.model(**dict(zip(NAMES, tensors, strict=False))).logits
+
+
+def traced_graph(model: Any, encoder: PairEncoder) -> onnx.ModelProto:
+    inputs = model_inputs(model.config, encoder.encode(["a b"] * 2, ["c d e"] * 2).batch(np.arange(2)))
+    free = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
+    for name in ("torch.onnx", "onnxscript", "onnx_ir"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                _Logits(model).eval(),
+                tuple(inputs.values()),
+                input_names=[NAMES[name] for name in inputs],
+                dynamic_shapes=((free,) * len(inputs),),
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise AutorelError(f"torch cannot export {model.config.model_type} to ONNX. Use device=gpu.") from error
+    assert program is not None
+    return program.model_proto

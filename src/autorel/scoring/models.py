@@ -1,0 +1,114 @@
+"""transformers models: fetching them, loading a saved stage, and calling one on a batch."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
+from transformers import AutoModelForSequenceClassification, PretrainedConfig
+from transformers.models.auto import modeling_auto
+
+from autorel.errors import AutorelError
+from autorel.scoring.encoding import Batch
+from autorel.scoring.memory import free_memory
+
+BERT_FAMILY = ("bert", "roberta", "xlm-roberta")
+GIB = 2**30
+
+transformers.logging.set_verbosity_error()  # It warns of the new head, which is the point.
+transformers.logging.disable_progress_bar()
+
+
+@contextmanager
+def fetching(model: str) -> Iterator[None]:
+    """Show the progress of downloads, and turn a failure into advice."""
+    enable_progress_bars()
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0][:200]
+        advice = (
+            "The folder must hold a transformers model with its tokenizer."
+            if Path(model).is_dir()
+            else f"If it is gated, accept its licence at https://huggingface.co/{model} and run `hf auth login`. "
+            "Otherwise check the name and the network, or give a folder with stage.model=."
+        )
+        raise AutorelError(f"Cannot load {model}: {cause}\n{advice}") from error
+    finally:
+        disable_progress_bars()
+
+
+def is_decoder(config: PretrainedConfig) -> bool:
+    kind = config.model_type
+    causal = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return causal and kind not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+
+def count_parameters(config: PretrainedConfig) -> int:
+    with torch.device("meta"):
+        return AutoModelForSequenceClassification.from_config(config).num_parameters()
+
+
+def memory_of(device: torch.device) -> int:
+    """The bytes that a model could take on a device."""
+    if device.type == "cuda":
+        free = torch.cuda.mem_get_info(device)[0]
+        return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return free_memory()
+
+
+def require_memory(needed: float, device: torch.device, activity: str, advice: str) -> None:
+    if needed > (free := memory_of(device)):
+        place = "the GPU" if device.type == "cuda" else "this machine"
+        raise AutorelError(
+            f"{activity} needs about {needed / GIB:.0f} GiB, and {place} has {free / GIB:.0f} free. {advice}"
+        )
+
+
+def base_of(folder: Path) -> str | None:
+    """The model that a saved LoRA adapter belongs to, or None for a whole model."""
+    adapter = folder / "adapter_config.json"
+    return json.loads(adapter.read_text("utf-8"))["base_model_name_or_path"] if adapter.exists() else None
+
+
+def saved_config(folder: Path, grades: int) -> PretrainedConfig:
+    source = base_of(folder) or str(folder)
+    with fetching(source):
+        pad = transformers.AutoTokenizer.from_pretrained(folder).pad_token_id
+        return transformers.AutoConfig.from_pretrained(source, num_labels=grades, pad_token_id=pad, use_cache=False)
+
+
+def load_saved(folder: Path, grades: int, dtype: torch.dtype, device: torch.device, merge: bool = True) -> Any:
+    """A saved stage, ready to score. An adapter's update is computed in float32 and rounded once as it merges."""
+    base = base_of(folder)
+    with fetching(base or str(folder)):
+        model = AutoModelForSequenceClassification.from_pretrained(
+            base or folder, config=saved_config(folder, grades), dtype=dtype, device_map={"": device}
+        )
+    if base:
+        from peft import PeftModel
+
+        model = PeftModel.from_pretrained(model, folder, torch_device=str(device))
+        model = model.merge_and_unload(safe_merge=True) if merge else model
+    return model.eval()
+
+
+def skip_unread_tokens(model: Any) -> None:
+    """After its last attention, compute only the first token of a BERT-like model, since the head reads no other."""
+    if model.config.model_type in BERT_FAMILY:
+        last = [module for name, module in model.named_modules() if name.endswith(".attention.output")][-1]
+        last.register_forward_pre_hook(lambda _, inputs: tuple(tensor[:, :1] for tensor in inputs))
+
+
+def model_inputs(config: PretrainedConfig, batch: Batch) -> dict[str, torch.Tensor]:
+    inputs = {"input_ids": torch.from_numpy(batch.ids)}
+    if getattr(config, "type_vocab_size", 0) > 1:
+        inputs["token_type_ids"] = torch.from_numpy(batch.types)
+    # No mask lets SDPA take its fastest kernel, and a decoder's tokens never see the padding after them.
+    if not is_decoder(config) and not batch.mask.all():
+        inputs["attention_mask"] = torch.from_numpy(batch.mask)
+    return inputs

@@ -1,0 +1,42 @@
+"""What every stage is to the rest of autorel: something that turns pairs into grade probabilities."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+STEP_SECONDS = 6.0
+FIRST_STEP = 64
+
+
+class Scorer(ABC):
+    workers = 1
+    cut = 0
+    """How many pairs so far were too long for the model."""
+
+    @abstractmethod
+    def score(self, queries: Sequence[str], titles: Sequence[str]) -> np.ndarray:
+        """float64 of shape (pairs, grades), worst grade first. A pair that could not be scored is all NaN."""
+
+    def failure(self, query: str, title: str) -> str:
+        """Why a pair came back as NaN."""
+        return "the model's output was not a number"
+
+    def dollars_per_million(self) -> float | None:
+        """The price of the pairs scored so far, if this is a paid service."""
+        return None
+
+    _step = FIRST_STEP
+
+    def score_in_steps(self, queries: Sequence[str], titles: Sequence[str]) -> Iterator[tuple[slice, np.ndarray]]:
+        """Score in pieces of a few seconds each, so that a caller can show progress and save it."""
+        done = 0
+        while done < len(queries):
+            piece, began = slice(done, min(done + self._step, len(queries))), time.monotonic()
+            probabilities = self.score(queries[piece], titles[piece])
+            if len(probabilities) == self._step or time.monotonic() - began > STEP_SECONDS:
+                fitting = len(probabilities) * STEP_SECONDS / max(time.monotonic() - began, 1e-6)
+                self._step = int(np.clip(fitting, 1, 32 * self._step))
+            yield piece, probabilities
+            done = piece.stop

@@ -1,0 +1,113 @@
+"""From a stored stage to a scorer on this machine."""
+
+import ctypes
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from filelock import FileLock
+
+from autorel.console import say
+from autorel.errors import AutorelError, require
+from autorel.scoring.encoding import PairEncoder
+from autorel.scoring.memory import free_memory
+from autorel.scoring.scorer import Scorer
+from autorel.store import documents
+from autorel.store.stages import Serving, Stage
+
+
+def has_gpu() -> bool:
+    try:  # Without NVIDIA's driver there is no need to import torch.
+        ctypes.CDLL("nvcuda.dll" if hasattr(ctypes, "windll") else "libcuda.so.1")
+    except OSError:
+        return False
+    if find_spec("torch") is None:
+        return False
+    import torch
+
+    return torch.cuda.is_available()
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Where and how stages run. ``cache`` holds a paid service's answers, and ``max_dollars`` replaces its cap."""
+
+    device: str = "auto"
+    cache: Path | None = None
+    workers: int | None = None
+    max_dollars: float | None = None
+
+    def on_gpu(self) -> bool:
+        if self.device not in ("auto", "cpu", "gpu"):
+            raise AutorelError(f"device={self.device} must be auto, cpu or gpu.")
+        if self.device == "gpu" and not has_gpu():
+            raise AutorelError("device=gpu needs a CUDA GPU and the [train] extra, and this machine lacks one of them.")
+        return self.device != "cpu" and has_gpu()
+
+    def engine(self, stage: Stage) -> str:
+        if stage.info.kind == "prompted":
+            return "prompted"
+        return "torch" if self.on_gpu() else "onnx"
+
+    def prepare(self, stage: Stage) -> Serving:
+        """The stage's serving on this machine's engine, which is exported and checked the first time."""
+        engine = self.engine(stage)
+        if serving := stage.serving(engine):
+            return serving
+        with FileLock(stage.folder / ".export.lock"):
+            serving = stage.serving(engine) or self._export(stage, engine)
+            stage.save_serving(serving)
+        return serving
+
+    def _export(self, stage: Stage, engine: str) -> Serving:
+        if engine == "prompted":
+            return Serving(engine=engine, precision="own", gpu=not stage.info.recipe["url"] and self.on_gpu())
+        require("torch", "train", f"Exporting {stage.info.name} for this machine, which is done once,")
+        from autorel.scoring.export import prepare_cpu, prepare_gpu
+
+        say(f"Preparing {stage.info.name} for the {'GPU' if engine == 'torch' else 'CPU'}.")
+        return (prepare_gpu if engine == "torch" else prepare_cpu)(stage, _encoder(stage))
+
+    def open(self, stage: Stage) -> Scorer:
+        serving, grades = self.prepare(stage), len(stage.scale)
+        if serving.engine == "prompted":
+            return self._open_prompted(stage)
+        if serving.engine == "torch":
+            from autorel.scoring.gpu import TorchEngine, visible_gpus
+
+            return TorchEngine(stage.model, _encoder(stage), grades, serving.precision, visible_gpus()[: self.workers])
+        from autorel.scoring.cpu import CpuEngine
+
+        return CpuEngine(stage.engine_folder("onnx"), _encoder(stage), grades, self.workers)
+
+    def _open_prompted(self, stage: Stage) -> Scorer:
+        from autorel.scoring.prompted.rubric import read_prompted
+
+        recipe, prompt = read_prompted(stage)
+        if recipe.url:
+            from autorel.scoring.prompted.remote import RemoteJudge
+
+            return RemoteJudge(
+                recipe, prompt, self.cache, recipe.max_dollars if self.max_dollars is None else self.max_dollars
+            )
+        require("torch", "train", "A local prompted model")
+        from autorel.scoring.prompted.local import LocalJudge
+
+        return LocalJudge(recipe, prompt, self.on_gpu())
+
+    def has_room(self, stage: Stage) -> bool:
+        """Whether the stage fits beside whatever is loaded now."""
+        engine = self.engine(stage)
+        if engine == "torch":
+            from autorel.scoring.gpu import fits
+
+            return fits(stage.model, len(stage.scale), self.prepare(stage).precision)
+        # ONNX Runtime repacks the weights, and holds them twice while it does.
+        return 2 * sum(path.stat().st_size for path in stage.engine_folder(engine).glob("*")) < free_memory()
+
+
+def _encoder(stage: Stage) -> PairEncoder:
+    try:
+        return PairEncoder.load(stage.model, stage.info.recipe["max_length"])
+    except Exception as error:  # tokenizers raises nothing narrower.
+        raise documents.damaged(stage.model / "tokenizer.json", error) from error

@@ -1,0 +1,1 @@
+"""What a work directory holds, and how it is read and replaced safely."""

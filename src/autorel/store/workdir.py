@@ -1,0 +1,172 @@
+"""A work directory. Nothing in it is replaced until its successor is complete."""
+
+import hashlib
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from filelock import FileLock, Timeout
+
+from autorel.atomic import flush, write_bytes
+from autorel.data.scores import Scores
+from autorel.errors import AutorelError, suggest
+from autorel.routing.walk import VOTE_NAME
+from autorel.store import documents
+from autorel.store.cascades import Cascade, Member
+from autorel.store.memory import Memory
+from autorel.store.stages import Stage
+
+HUMAN = "human"
+
+
+@contextmanager
+def exclusively(path: Path, refusal: str) -> Iterator[None]:
+    """Hold a lock that the system releases if the process dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path, blocking=False)
+    try:
+        lock.acquire()
+    except Timeout as error:
+        raise AutorelError(refusal) from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def check_stage_name(name: str) -> None:
+    if not re.fullmatch(r'[^./\\:*?"<>|][^/\\:*?"<>|]*', name) or name in (VOTE_NAME, HUMAN):
+        raise AutorelError(
+            f"A stage cannot be called {name!r}. Take a name that suits a folder, other than vote or human."
+        )
+
+
+@dataclass(frozen=True)
+class Workdir:
+    root: Path
+
+    @classmethod
+    def at(cls, path: str | Path) -> "Workdir":
+        return cls(Path(path).expanduser())
+
+    @property
+    def project(self) -> Path:
+        return self.root / "project.json"
+
+    def memory(self) -> Memory:
+        return documents.load(Memory, self.project) if self.project.exists() else Memory()
+
+    @property
+    def labels(self) -> Path:
+        return self.root / "labels.parquet"
+
+    @property
+    def reviewed(self) -> Path:
+        return self.root / "reviewed"
+
+    @property
+    def report(self) -> Path:
+        return self.root / "report"
+
+    @property
+    def cache(self) -> Path:
+        return self.root / "cache"
+
+    def training(self, name: str) -> Path:
+        return self.root / "training" / name
+
+    def lock(self, name: str, activity: str) -> AbstractContextManager[None]:
+        return exclusively(self.root / "locks" / name, f"Another command is {activity} in {self.root}. Wait for it.")
+
+    def stage_names(self) -> list[str]:
+        return sorted(path.parent.name for path in self.root.glob("stages/*/stage.json"))
+
+    def stage(self, name: str) -> Stage:
+        if name not in (names := self.stage_names()):
+            raise AutorelError(
+                f"{self.root} has no trained stage {name}.{suggest(name, names)} Train it: autorel train stage={name}"
+            )
+        return Stage(self.root / "stages" / name)
+
+    def stage_of(self, member: Member) -> Stage:
+        """The very version of a stage that a cascade was tuned with, though it may have been retrained since."""
+        if member.fingerprint is None:
+            raise AutorelError(
+                f"The cascade in {self.root} was tuned on a score table, so it has no models. Train some: autorel fit"
+            )
+        for folder in (self.root / "stages" / member.name, self._retired(member.name, member.fingerprint)):
+            if (folder / "stage.json").exists() and (stage := Stage(folder)).info.fingerprint == member.fingerprint:
+                return stage
+        raise AutorelError(f"{self.root} has lost the version of {member.name} that its cascade uses. Run autorel fit.")
+
+    def _retired(self, name: str, fingerprint: str) -> Path:
+        return self.root / "history" / "stages" / f"{name}-{fingerprint}"
+
+    def install_stage(self, made: Stage) -> Stage:
+        """Move a complete stage into place. Its predecessor stays for as long as a cascade needs it."""
+        for path in made.folder.rglob("*"):
+            flush(path)
+        place = self.root / "stages" / made.info.name
+        if (place / "stage.json").exists():
+            retired = self._retired(made.info.name, Stage(place).info.fingerprint)
+            shutil.rmtree(retired, ignore_errors=True)
+            retired.parent.mkdir(parents=True, exist_ok=True)
+            place.rename(retired)
+        shutil.rmtree(place, ignore_errors=True)
+        place.parent.mkdir(parents=True, exist_ok=True)
+        made.folder.rename(place)
+        flush(place.parent)
+        return Stage(place)
+
+    @property
+    def _current(self) -> Path:
+        return self.root / "cascade.json"
+
+    @property
+    def _previous(self) -> Path:
+        return self.root / "history" / "cascade.json"
+
+    def has_cascade(self) -> bool:
+        return self._current.exists()
+
+    def cascade(self) -> Cascade:
+        if not self.has_cascade():
+            raise AutorelError(f"{self.root} has no cascade. Make one with autorel fit, or name another workdir=.")
+        return documents.load(Cascade, self._current)
+
+    def previous_cascade(self) -> Cascade | None:
+        return documents.load(Cascade, self._previous) if self._previous.exists() else None
+
+    def _rows(self, name: str) -> Path:
+        return self.root / "heldout" / f"{name}.parquet"
+
+    def held_out(self, cascade: Cascade) -> Scores:
+        """The calibration and test rows, as scored when the cascade was tuned."""
+        return Scores(documents.load_table(self._rows(cascade.rows)), cascade.names, len(cascade.grades))
+
+    def keep_held_out(self, scores: Scores) -> str:
+        sink = pa.BufferOutputStream()
+        pq.write_table(scores.table, sink, use_dictionary=["query", "split"])
+        content = sink.getvalue().to_pybytes()
+        name = hashlib.sha256(content).hexdigest()[:16]
+        write_bytes(self._rows(name), content)
+        return name
+
+    def install_cascade(self, cascade: Cascade) -> None:
+        """Put a cascade in use. The one that it replaces, if it answers differently, can be restored."""
+        if self.has_cascade() and self.cascade().fingerprint != cascade.fingerprint:
+            write_bytes(self._previous, self._current.read_bytes())
+        documents.save(cascade, self._current)
+        for name in ("report.html", "metrics.json", "predictions.parquet"):  # They describe the old cascade.
+            (self.report / name).unlink(missing_ok=True)
+        kept = [each for each in (cascade, self.previous_cascade()) if each]
+        for path in set(self.root.glob("heldout/*.parquet")) - {self._rows(each.rows) for each in kept}:
+            path.unlink()
+        needed = {self._retired(member.name, member.fingerprint or "") for each in kept for member in each.stages}
+        for folder in set(self.root.glob("history/stages/*")) - needed:
+            shutil.rmtree(folder)

@@ -1,0 +1,146 @@
+"""A pretrained model and its tokenizer, made ready to learn grades."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, processors
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, PreTrainedTokenizerFast
+
+from autorel.errors import AutorelError, require
+from autorel.scoring.models import count_parameters, fetching, is_decoder, require_memory
+from autorel.training.recipe import Recipe
+
+PROMPT = ("Query:\n", "\nProduct:\n", "\nRelevance:")
+"""What a decoder reads before the query, between query and title, and after the title."""
+HEADS = ("classifier", "pre_classifier", "score", "pooler")
+DROPOUTS = ("hidden_dropout_prob", "attention_probs_dropout_prob", "dropout", "attention_dropout", "pooler_dropout")
+
+
+def source_of(recipe: Recipe) -> str:
+    """A folder is made absolute, since a saved adapter refers to it."""
+    folder = Path(recipe.model).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else recipe.model
+
+
+def load_config(recipe: Recipe) -> Any:
+    with fetching(recipe.model):
+        config = AutoConfig.from_pretrained(source_of(recipe))
+    if recipe.layers:
+        if recipe.lora:
+            raise AutorelError("stage.layers needs full fine-tuning, since an adapter belongs to the whole model.")
+        config.num_hidden_layers = min(recipe.layers, config.num_hidden_layers)
+        if getattr(config, "layer_types", None):
+            config.layer_types = config.layer_types[: recipe.layers]
+    if recipe.max_length > (longest := getattr(config, "max_position_embeddings", recipe.max_length)):
+        raise AutorelError(f"{recipe.model} reads {longest} tokens at most. Set stage.max_length={longest} or less.")
+    return config
+
+
+def load_tokenizer(recipe: Recipe, config: Any) -> Any:
+    """A tokenizer whose plain ``tokenizer(query, title)`` is the whole of the pair's encoding."""
+    with fetching(recipe.model):
+        tokenizer: Any = AutoTokenizer.from_pretrained(source_of(recipe))
+    if is_decoder(config):
+        tokenizer = _with_prompt(tokenizer)
+    tokenizer.model_max_length, tokenizer.padding_side = recipe.max_length, "right"
+    tokenizer.split_special_tokens = tokenizer.init_kwargs["split_special_tokens"] = True
+    return tokenizer
+
+
+def _with_prompt(tokenizer: Any) -> Any:
+    """The prompt ends in plain words, so the head never mistakes the last token for padding."""
+    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    backend.no_padding()
+    parts = [backend.encode(text, add_special_tokens=False).ids for text in PROMPT]
+    if tokenizer.bos_token_id in tokenizer("a")["input_ids"][:1]:
+        parts[0].insert(0, tokenizer.bos_token_id)
+    backend.post_processor = processors.TemplateProcessing(
+        single="before $A after",
+        pair="before $A between $B:0 after",
+        special_tokens=[
+            {"id": name, "ids": ids, "tokens": [backend.id_to_token(id) for id in ids]}
+            for name, ids in zip(("before", "between", "after"), parts, strict=True)
+        ],
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        pad_token=tokenizer.pad_token or tokenizer.eos_token or backend.id_to_token(0),
+        model_input_names=["input_ids", "attention_mask"],
+    )
+
+
+def uses_bf16(recipe: Recipe, device: torch.device) -> bool:
+    """``auto`` takes bf16 only where the hardware has it, since emulation is slower than float32."""
+    if recipe.precision != "auto":
+        return recipe.precision == "bf16"
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    abilities = torch.cpu.get_capabilities()
+    return bool(abilities.get("avx512_bf16") or abilities.get("amx_bf16"))
+
+
+def check_memory(recipe: Recipe, config: Any, device: torch.device, shards: int) -> None:
+    """Refuse before downloading. A trained weight takes 16 bytes with its gradient and Adam's moments."""
+    each = 16 if not recipe.lora else 0.8 if recipe.lora.qlora else 2 if uses_bf16(recipe, device) else 4
+    size = count_parameters(config)
+    advice = "Use a GPU, or a smaller stage such as minilm or smollm."
+    if device.type == "cuda":
+        advice = "Try stage.lora.qlora=true, trainer=fsdp on several GPUs, or a smaller stage."
+    else:
+        each = max(each, 12)  # Exporting for the CPU follows, and takes this much.
+    require_memory(1.1 * each * size / shards, device, f"Training {recipe.name} ({size / 1e9:.1f}B parameters)", advice)
+
+
+def load_model(recipe: Recipe, grades: list[str], pad: int, device: torch.device, to_save: bool = False) -> Any:
+    """The model in training mode, with every weight that learns in float32. ``to_save`` leaves it unquantised."""
+    config = load_config(recipe)
+    config.id2label, config.label2id = dict(enumerate(grades)), {name: index for index, name in enumerate(grades)}
+    config.pad_token_id, config.use_cache, config.problem_type = pad, False, "single_label_classification"
+    if recipe.dropout is not None:
+        config.update({name: recipe.dropout for name in DROPOUTS if hasattr(config, name)})
+    halved = recipe.lora and (to_save or uses_bf16(recipe, device))
+    options: dict[str, Any] = {"dtype": torch.bfloat16 if halved else torch.float32}
+    if recipe.lora and recipe.lora.qlora and not to_save:
+        require("bitsandbytes", "qlora", "stage.lora.qlora=true")
+        from transformers import BitsAndBytesConfig
+
+        options["device_map"] = {"": device}
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_compute_dtype=options["dtype"],
+            llm_int8_skip_modules=list(HEADS),
+        )
+    with fetching(recipe.model):
+        model = AutoModelForSequenceClassification.from_pretrained(
+            source_of(recipe), config=config, ignore_mismatched_sizes=True, **options
+        )
+    if recipe.gradient_checkpointing:
+        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    if recipe.lora:
+        model = _with_adapter(model, recipe)
+    elif recipe.freeze_embeddings:
+        model.get_input_embeddings().requires_grad_(False)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+    return model.train()  # from_pretrained leaves dropout off, and Lightning would not turn it on.
+
+
+def _with_adapter(model: Any, recipe: Recipe) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    assert recipe.lora
+    # A new pooler must be saved with the head, or every reload would score differently.
+    heads = [name for name, _ in model.named_modules() if name.split(".")[-1] in HEADS]
+    linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    adapter = LoraConfig(
+        task_type="SEQ_CLS",
+        r=recipe.lora.r,
+        lora_alpha=recipe.lora.alpha,
+        lora_dropout=recipe.lora.dropout,
+        target_modules=[name for name in linear if not name.startswith(tuple(heads))],
+        modules_to_save=heads,
+    )
+    return get_peft_model(model, adapter)

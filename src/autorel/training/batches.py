@@ -1,0 +1,99 @@
+"""The DataModule: pairs tokenised once, in batches of like length, in an order that a step number fixes."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import lightning
+import numpy as np
+import torch
+
+from autorel.scoring.encoding import Tokens
+from autorel.scoring.engine import plan_batches
+from autorel.scoring.models import model_inputs
+
+BATCHES_A_BUCKET = 32
+VALIDATION_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Examples:
+    """``targets`` is a float32 (rows, grades) distribution: a label one-hot, or a teacher's probabilities."""
+
+    tokens: Tokens
+    targets: np.ndarray
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, array in {**vars(self.tokens), "targets": self.targets}.items():
+            np.save(folder / f"{name}.npy", array)
+
+    @classmethod
+    def load(cls, folder: Path) -> "Examples":
+        """Mapped from disk, so that the ranks of one machine share one copy."""
+        arrays = {path.stem: np.load(path, mmap_mode="r") for path in folder.glob("*.npy")}
+        return cls(Tokens(*(arrays[field.name] for field in fields(Tokens))), arrays["targets"])
+
+
+def epoch_batches(lengths: np.ndarray, batch_size: int, rng: np.random.Generator) -> list[np.ndarray]:
+    """Every row once. Rows are sorted by length only within a random bucket, so that batches differ each epoch."""
+    order, bucket = rng.permutation(len(lengths)), batch_size * BATCHES_A_BUCKET
+    order = order[np.lexsort((lengths[order], np.arange(len(order)) // bucket))]
+    batches = np.array_split(order, math.ceil(len(order) / batch_size))
+    return [batches[index] for index in rng.permutation(len(batches))]
+
+
+class Pairs(lightning.LightningDataModule):
+    """``batch_size`` is global: ranks and accumulation only share out each batch, so they change no result."""
+
+    def __init__(
+        self, train: Examples, validation: Examples, config: Any, batch_size: int, steps: int, seed: int
+    ) -> None:
+        super().__init__()
+        self.train, self.validation, self.config = train, validation, config
+        self.batch_size, self.steps, self.seed = batch_size, steps, seed
+        self.steps_an_epoch = math.ceil(len(train.tokens) / batch_size)
+
+    def train_dataloader(self) -> "_Loader":
+        assert self.trainer
+        return _Loader(self._training_batches, self.steps * self.trainer.accumulate_grad_batches)
+
+    def val_dataloader(self) -> "_Loader":
+        batches = plan_batches(self.validation.tokens.lengths, VALIDATION_TOKENS, pad=True)
+        return _Loader(lambda: (next(self._shares(self.validation, rows, 1)) for rows in batches), len(batches))
+
+    def _training_batches(self) -> Iterator[dict[str, Any]]:
+        """All epochs as one stream, from the trainer's present step, so that a resumed run replays nothing."""
+        assert self.trainer
+        batches: list[np.ndarray] = []
+        for step in range(self.trainer.global_step, self.steps):
+            epoch, position = divmod(step, self.steps_an_epoch)
+            if position == 0 or not batches:
+                rng = np.random.default_rng([self.seed, epoch])
+                batches = epoch_batches(self.train.tokens.lengths, self.batch_size, rng)
+            yield from self._shares(self.train, batches[position], self.trainer.accumulate_grad_batches)
+
+    def _shares(self, examples: Examples, rows: np.ndarray, parts: int) -> Iterator[dict[str, Any]]:
+        """This rank's parts of a batch. An empty part holds one row of no weight, as every rank must step."""
+        assert self.trainer
+        ranks = self.trainer.world_size
+        for share in np.array_split(rows, ranks * parts)[self.trainer.global_rank :: ranks]:
+            taken = share if len(share) else rows[:1]
+            yield {
+                "inputs": model_inputs(self.config, examples.tokens.batch(taken, self.config.pad_token_id)),
+                "targets": torch.from_numpy(np.array(examples.targets[taken])),
+                "weight": len(share) * ranks * parts / len(rows),
+            }
+
+
+class _Loader:
+    def __init__(self, batches: Any, length: int) -> None:
+        self.batches, self.length = batches, length
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        yield from self.batches()

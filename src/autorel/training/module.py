@@ -1,0 +1,79 @@
+"""The one LightningModule that trains every stage."""
+
+from typing import Any
+
+import lightning
+import torch
+from torch.nn.functional import cross_entropy
+from torchmetrics import MeanMetric, MetricCollection
+from torchmetrics.classification import MulticlassAccuracy, MulticlassCohenKappa, MulticlassF1Score
+
+from autorel.training.recipe import Recipe
+
+
+class Grader(lightning.LightningModule):
+    def __init__(self, model: Any, recipe: Recipe, steps: int, seed: int) -> None:
+        super().__init__()
+        self.model, self.recipe, self.steps, self.seed = model, recipe, steps, seed
+        self.trainable = {name for name, parameter in self.named_parameters() if parameter.requires_grad}
+        self.strict_loading = False  # Checkpoints leave out frozen weights; on_load_checkpoint checks the rest.
+        grades = model.config.num_labels
+        self.loss = MeanMetric()
+        self.metrics = MetricCollection(
+            {
+                "accuracy": MulticlassAccuracy(grades, average="micro"),
+                "macro_f1": MulticlassF1Score(grades, average="macro"),
+                "kappa": MulticlassCohenKappa(grades),
+            },
+            prefix="validation/",
+            compute_groups=False,
+        )
+
+    def training_step(self, batch: dict[str, Any], index: int) -> torch.Tensor:
+        # Dropout then depends on the step alone, so a resumed run repeats an undisturbed one.
+        generator = torch.cuda.default_generators[self.device.index] if self.on_gpu else torch.default_generator
+        generator.manual_seed(hash((self.seed, index, self.global_rank)) % 2**63)
+        loss = cross_entropy(self.model(**batch["inputs"]).logits.float(), batch["targets"])
+        self.log("train/loss", loss, batch_size=len(batch["targets"]))
+        return loss * batch["weight"]
+
+    def validation_step(self, batch: dict[str, Any], index: int) -> None:
+        logits, labels = self.model(**batch["inputs"]).logits.float(), batch["targets"].argmax(1)
+        if batch["weight"]:
+            self.loss.update(cross_entropy(logits, labels, reduction="none"))
+            self.metrics.update(logits.argmax(1), labels)
+
+    def on_validation_epoch_end(self) -> None:
+        self.log_dict({"validation/loss": self.loss.compute(), **self.metrics.compute()})
+        self.loss.reset()
+        self.metrics.reset()
+
+    def configure_optimizers(self) -> Any:
+        recipe = self.recipe
+        learning = [(name, parameter) for name, parameter in self.named_parameters() if parameter.requires_grad]
+        groups: dict[float, list[torch.Tensor]] = {}
+        for name, parameter in learning:
+            decay = 0.0 if name.endswith("bias") or "norm" in name.lower() else recipe.weight_decay
+            groups.setdefault(decay, []).append(parameter)
+        optimizer = torch.optim.AdamW(
+            [{"params": group, "weight_decay": decay} for decay, group in groups.items()], recipe.lr, fused=True
+        )
+        rise = max(1.0, recipe.warmup * self.steps)
+        schedule = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda step: min((step + 1) / rise, (self.steps - step) / max(1.0, self.steps - rise), 1.0)
+        )
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def configure_gradient_clipping(self, optimizer: Any, *_: Any, **__: Any) -> None:
+        # Lightning refuses to clip for a fused optimiser, and FSDP must clip across its shards.
+        if sharded := getattr(self.trainer.model, "clip_grad_norm_", None):
+            sharded(1.0)
+        else:
+            torch.nn.utils.clip_grad_norm_([p for group in optimizer.param_groups for p in group["params"]], 1.0)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["state_dict"] = {name: t for name, t in checkpoint["state_dict"].items() if name in self.trainable}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if set(checkpoint["state_dict"]) != self.trainable:
+            raise RuntimeError("The checkpoint's weights are not those that this stage trains.")

@@ -1,0 +1,74 @@
+"""How a stage is trained, and on what hardware. ``conf/stage`` and ``conf/trainer`` explain each field."""
+
+import math
+import os
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from autorel.errors import AutorelError
+
+LONGEST_UNCHECKED = 5000
+
+Count = Annotated[int, Meta(ge=1)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Positive = Annotated[float, Meta(gt=0)]
+
+
+@dataclass(frozen=True)
+class Lora:
+    r: Count
+    alpha: Positive
+    dropout: Share
+    qlora: bool
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    model: str
+    layers: Count | None
+    max_length: Annotated[int, Meta(ge=24)]
+    lora: Lora | None
+    gradient_checkpointing: bool
+    precision: Literal["auto", "bf16", "float32"]
+    serve: Literal["auto", "float32"]
+    epochs: Positive | None
+    batch_size: Count
+    lr: Positive
+    weight_decay: Share
+    warmup: Share
+    dropout: Share | None
+    freeze_embeddings: bool
+    keep_head: bool
+
+    def epochs_for(self, rows: int) -> float:
+        return self.epochs or 3
+
+
+@dataclass(frozen=True)
+class Hardware:
+    accelerator: Literal["auto", "cpu", "gpu"]
+    strategy: Literal["auto", "ddp", "fsdp"]
+    devices: Count | Literal["auto"]
+    num_nodes: Count
+    accumulate_grad_batches: Count
+    max_epochs: Count | None
+    max_steps: Count | None
+    checkpoint_seconds: Annotated[float, Meta(ge=0)]
+
+    def node_rank(self) -> int:
+        if self.num_nodes == 1:
+            return 0
+        if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK") if name not in os.environ]:
+            raise AutorelError(f"trainer.num_nodes needs {' and '.join(missing)} in each node's environment.")
+        return int(os.environ["NODE_RANK"])
+
+    def schedule(self, recipe: Recipe, rows: int) -> tuple[int, int]:
+        """The number of steps, and of validations: about one an epoch, evenly spaced, with one at the very end."""
+        an_epoch = math.ceil(rows / recipe.batch_size)
+        steps = math.ceil(an_epoch * min(recipe.epochs_for(rows), self.max_epochs or math.inf))
+        steps = min(steps, self.max_steps or steps)
+        validations = max(1, round(steps / min(an_epoch, LONGEST_UNCHECKED)))
+        return steps - steps % validations, validations

@@ -1,0 +1,155 @@
+"""One training run under Lightning, from a prepared folder. As a module, it is one rank of a distributed run."""
+
+import logging
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import lightning
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
+
+from autorel.console import progress, say
+from autorel.errors import AutorelError
+from autorel.scoring.models import skip_unread_tokens
+from autorel.store import documents
+from autorel.training.backbone import load_model, uses_bf16
+from autorel.training.batches import Examples, Pairs
+from autorel.training.module import Grader
+from autorel.training.plan import Outcome, Plan
+
+Watch = Callable[[dict[str, float]], None]
+
+
+class _Progress(lightning.Callback):
+    """A bar in a terminal, and the best validation so far, which a checkpoint remembers."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.stack = plan, ExitStack()
+        self.best: dict[str, float] = {}
+
+    def on_train_start(self, trainer: lightning.Trainer, module: lightning.LightningModule) -> None:
+        self.update = self.stack.enter_context(progress(f"Training {self.plan.recipe.name}", self.plan.steps))
+
+    def on_train_batch_end(self, trainer: lightning.Trainer, *_: Any) -> None:
+        self.update(trainer.global_step, f"validation accuracy {self.best['accuracy']:.3f}" if self.best else "")
+
+    def on_validation_end(self, trainer: lightning.Trainer, module: lightning.LightningModule) -> None:
+        logged = trainer.callback_metrics.items()
+        now = {name.removeprefix("validation/"): float(value) for name, value in logged if "validation/" in name}
+        if not self.best or now["loss"] < self.best["loss"]:
+            self.best = now
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.best
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.best = state_dict
+
+
+class _Curves(CSVLogger):
+    def __init__(self, folder: Path, watch: Watch | None) -> None:
+        super().__init__(folder, name=None, flush_logs_every_n_steps=50)
+        self.watch = watch
+
+    def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
+        metrics.pop("epoch", None)  # All epochs run as one.
+        super().log_metrics(metrics, step)
+        if self.watch:
+            self.watch({"step": step or 0, **metrics})
+
+
+def run(folder: Path, watch: Watch | None = None) -> None:
+    """Train, or carry on training, and leave ``best.ckpt`` and ``outcome.json`` in the plan's checkpoint folder."""
+    plan = documents.load(Plan, folder / "plan.json")
+    hardware, checkpoints = plan.hardware, Path(plan.checkpoints)
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if plan.gpu else "cpu")
+    torch.manual_seed(plan.seed)
+    model = load_model(plan.recipe, plan.grades, plan.pad, device)
+    skip_unread_tokens(model)
+    train, validation = (Examples.load(folder / part) for part in ("train", "validation"))
+    data = Pairs(train, validation, model.config, plan.recipe.batch_size, plan.steps, plan.seed)
+
+    watcher = _Progress(plan)
+    kept = {"dirpath": checkpoints, "enable_version_counter": False}
+    best = ModelCheckpoint(
+        filename="best", monitor="validation/loss", save_weights_only=True, save_on_train_epoch_end=False, **kept
+    )
+    every = {"train_time_interval": timedelta(seconds=hardware.checkpoint_seconds)}
+    latest = ModelCheckpoint(
+        filename="latest", **kept, **(every if hardware.checkpoint_seconds else {"every_n_train_steps": 1})
+    )
+    resumed = checkpoints / "latest.ckpt"
+    with warnings.catch_warnings(action="ignore"), watcher.stack:
+        trainer = lightning.Trainer(
+            accelerator="gpu" if plan.gpu else "cpu",
+            devices=plan.devices,
+            num_nodes=hardware.num_nodes,
+            strategy=_strategy(plan, model),
+            plugins=[LightningEnvironment()],
+            precision="bf16-mixed" if uses_bf16(plan.recipe, device) else "32-true",
+            accumulate_grad_batches=hardware.accumulate_grad_batches,
+            max_epochs=1,
+            val_check_interval=plan.steps // plan.validations * hardware.accumulate_grad_batches,
+            num_sanity_val_steps=0,
+            use_distributed_sampler=False,
+            logger=_Curves(checkpoints / "logs", watch),
+            log_every_n_steps=10,
+            callbacks=[watcher, best, latest],
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+        if resumed.exists():
+            say(f"Resuming {plan.recipe.name} from its last checkpoint.")
+        try:
+            grader = Grader(model, plan.recipe, plan.steps, plan.seed)
+            trainer.fit(grader, datamodule=data, ckpt_path=resumed if resumed.exists() else None)
+        except torch.OutOfMemoryError as error:
+            raise AutorelError(
+                f"Training {plan.recipe.name} ran out of GPU memory. Raise trainer.accumulate_grad_batches, "
+                "or set stage.gradient_checkpointing=true or stage.lora.qlora=true."
+            ) from error
+    if trainer.is_global_zero:
+        documents.save(Outcome(validation=watcher.best), checkpoints / "outcome.json")
+
+
+def _strategy(plan: Plan, model: Any) -> Any:
+    if plan.hardware.strategy == "fsdp":
+        from peft.utils.other import fsdp_auto_wrap_policy
+
+        return FSDPStrategy(auto_wrap_policy=fsdp_auto_wrap_policy(model), use_orig_params=True, state_dict_type="full")
+    return DDPStrategy() if plan.distributed else "auto"
+
+
+def _rank(folder: Path) -> None:
+    def end_with_parent() -> None:
+        os.read(sys.stdin.fileno(), 1)  # The pipe closes when the parent dies, however it dies.
+        os._exit(1)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    plan = documents.load(Plan, folder / "plan.json")
+    if plan.hardware.num_nodes == 1:  # Ranks meet in a file, so that no port is opened to the network.
+        rank = int(os.environ["LOCAL_RANK"])
+        meeting = (folder / "meeting").resolve().as_uri()
+        torch.distributed.init_process_group(
+            "nccl" if plan.gpu else "gloo", meeting, rank=rank, world_size=plan.devices
+        )
+    try:
+        run(folder)
+    except AutorelError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    _rank(Path(sys.argv[1]))

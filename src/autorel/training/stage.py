@@ -1,0 +1,167 @@
+"""Fine-tuning one stage, from labelled rows to a folder that is ready to install."""
+
+import csv
+import shutil
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from autorel.console import duration, say
+from autorel.data.labels import Labelled
+from autorel.data.text import query_hashes
+from autorel.data.writing import write_table
+from autorel.errors import AutorelError
+from autorel.scoring.cpu import usable_cores
+from autorel.scoring.encoding import PairEncoder
+from autorel.store import documents
+from autorel.store.stages import Stage, StageInfo, digest_folder
+from autorel.training import backbone
+from autorel.training.batches import Examples
+from autorel.training.launch import launch
+from autorel.training.lessons import Lesson, split_lessons
+from autorel.training.plan import Outcome, Plan
+from autorel.training.recipe import Hardware, Recipe
+from autorel.training.run import Watch, run
+
+PROBE_ROWS = {"train": 256, "calibration": 512}
+
+
+@dataclass(frozen=True)
+class Request:
+    """``inputs`` is a digest of all that the weights depend on, and ``origin`` the arguments that asked for them."""
+
+    recipe: Recipe
+    hardware: Hardware
+    seed: int
+    inputs: str
+    origin: list[str] = field(default_factory=list)
+
+
+def train_stage(
+    folder: Path, labelled: Labelled, request: Request, taught: Lesson | None = None, watch: Watch | None = None
+) -> Stage | None:
+    """Train in ``folder``, resuming from a checkpoint there that was made for the same request.
+
+    ``taught`` are a teacher's further rows, and ``watch`` gets the curves. On any node but the first, the result is None.
+    """
+    recipe, hardware, seed, inputs = request.recipe, request.hardware, request.seed, request.inputs
+    gpu, devices = _devices(hardware, recipe)
+    node, config = hardware.node_rank(), backbone.load_config(recipe)
+    shards = devices * hardware.num_nodes if hardware.strategy == "fsdp" else 1
+    backbone.check_memory(recipe, config, torch.device("cuda:0" if gpu else "cpu"), shards)
+
+    # A checkpoint counts batches, so it suits only the same accumulation.
+    checkpoints = folder / f"run-{inputs}-{hardware.accumulate_grad_batches}"
+    prepared, made = folder / f"node{node}", Stage(folder / "stage")
+    for stale in [prepared, *([made.folder, *folder.glob("run-*")] if node == 0 else [])]:
+        if stale != checkpoints:
+            shutil.rmtree(stale, ignore_errors=True)
+    tokenizer = backbone.load_tokenizer(recipe, config)
+    tokenizer.save_pretrained(prepared / "model")
+    encoder = PairEncoder.load(prepared / "model", recipe.max_length)
+    train, validation = split_lessons(labelled)
+    train += taught or Lesson([], [], train.targets[:0])
+    for name, lesson in (("train", train), ("validation", validation)):
+        tokens = encoder.encode(lesson.queries, lesson.titles)
+        Examples(tokens, lesson.targets).save(prepared / name)
+        if tokens.cut:
+            say(
+                f"{tokens.cut:,} {name} pairs are longer than stage.max_length={recipe.max_length}, and are cut for the model."
+            )
+
+    steps, validations = hardware.schedule(recipe, len(train))
+    grades = list(labelled.scale.names)
+    plan = Plan(
+        recipe=recipe,
+        hardware=hardware,
+        seed=seed,
+        grades=grades,
+        pad=tokenizer.pad_token_id,
+        steps=steps,
+        validations=validations,
+        gpu=gpu,
+        devices=devices,
+        checkpoints=str(checkpoints.resolve()),
+    )
+    documents.save(plan, prepared / "plan.json")
+    say(f"Training {recipe.name} on {len(train):,} pairs for {steps:,} steps, on the {'GPU' if gpu else 'CPU'}.")
+    began = time.perf_counter()
+    if not (checkpoints / "outcome.json").exists():
+        if plan.distributed:
+            launch(prepared, plan)
+            if watch:
+                _replay(checkpoints / "logs", watch)
+        else:
+            torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
+            run(prepared, watch)
+    seconds = time.perf_counter() - began
+    if node:
+        return None
+
+    measured = documents.load(Outcome, checkpoints / "outcome.json").validation
+    made.folder.mkdir()
+    (prepared / "model").rename(made.model)
+    _save_best(plan, made.model)
+    shutil.copytree(checkpoints / "logs", made.folder / "logs")
+    write_table(_probe(labelled), made.probe)
+    write_table(pa.table({"hash": np.unique(query_hashes(train.queries + validation.queries))}), made.trained_on)
+    info = StageInfo(
+        name=recipe.name,
+        kind="trained",
+        fingerprint=digest_folder(made.model, inputs),
+        grades=grades,
+        recipe=asdict(recipe),
+        inputs=inputs,
+        origin=request.origin,
+        validation=measured,
+        training_seconds=seconds,
+    )
+    documents.save(info, made.folder / "stage.json")
+    say(f"Trained {recipe.name} in {duration(seconds)}: validation accuracy {measured['accuracy']:.3f}.")
+    return made
+
+
+def _devices(hardware: Hardware, recipe: Recipe) -> tuple[bool, int]:
+    gpus = 0 if hardware.accelerator == "cpu" else torch.cuda.device_count()
+    if not gpus and (hardware.accelerator == "gpu" or hardware.strategy == "fsdp"):
+        raise AutorelError(
+            "trainer=gpu and trainer=fsdp need a CUDA GPU, and this machine has none. Use trainer=cpu or ddp."
+        )
+    if hardware.strategy == "fsdp" and recipe.lora and recipe.lora.qlora:
+        raise AutorelError(
+            "4-bit weights are not sharded. Use stage.lora.qlora=true with trainer=ddp, or trainer=fsdp alone."
+        )
+    devices = (gpus or 2) if hardware.devices == "auto" else hardware.devices
+    if gpus and devices > gpus:
+        raise AutorelError(f"trainer.devices={devices}, but this machine has {gpus} GPUs.")
+    return bool(gpus), devices
+
+
+def _replay(logs: Path, watch: Watch) -> None:
+    """Pass on the curves that another process wrote."""
+    for path in sorted(logs.glob("*/metrics.csv")):
+        for row in csv.DictReader(path.read_text().splitlines()):
+            watch({key: float(value) for key, value in row.items() if value})
+
+
+def _save_best(plan: Plan, folder: Path) -> None:
+    """The best checkpoint's weights in a fresh model, free of whatever wrapped, sharded or quantised it."""
+    weights = torch.load(Path(plan.checkpoints, "best.ckpt"), map_location="cpu", weights_only=True)["state_dict"]
+    if not all(tensor.isfinite().all() for tensor in weights.values()):
+        raise AutorelError(f"Training {plan.recipe.name} diverged. Lower stage.lr.")
+    model = backbone.load_model(plan.recipe, plan.grades, plan.pad, torch.device("cpu"), to_save=True)
+    model.load_state_dict({name.removeprefix("model."): tensor for name, tensor in weights.items()}, strict=False)
+    model.save_pretrained(folder, **({"save_embedding_layers": False} if plan.recipe.lora else {}))
+    (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card.
+
+
+def _probe(labelled: Labelled) -> pa.Table:
+    parts = []
+    for split, count in PROBE_ROWS.items():
+        rows = labelled.rows(split)
+        parts.append(rows.take(np.random.default_rng(0).permutation(len(rows))[:count]))
+    return pa.concat_tables(parts).select(["query", "title", "split"])
