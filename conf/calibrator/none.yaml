@@ -1,0 +1,1 @@
+_target_: autorel.routing.calibrators.Uncalibrated

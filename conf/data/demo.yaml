@@ -1,0 +1,2 @@
+name: demo
+queries: 1500

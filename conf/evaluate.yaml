@@ -1,0 +1,6 @@
+defaults:
+  - _self_
+  - logger: csv
+
+workdir: runs/main
+learning_curve: null

@@ -1,0 +1,2 @@
+name: fixed
+tau: null  # One for each stage.

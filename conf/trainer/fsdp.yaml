@@ -1,0 +1,6 @@
+defaults:
+  - auto
+  - _self_
+
+strategy: fsdp
+devices: auto

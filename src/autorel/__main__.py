@@ -1,0 +1,3 @@
+from autorel.cli import main
+
+main()

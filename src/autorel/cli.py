@@ -1,0 +1,54 @@
+"""``autorel COMMAND key=value …``"""
+
+import errno
+import sys
+from collections.abc import Sequence
+
+from autorel.commands.help import COMMANDS, OVERVIEW
+from autorel.errors import AutorelError, suggest
+
+SWEEP_FLAGS = ("-m", "--multirun")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    for stream in (sys.stdout, sys.stderr):  # Messages quote users' text, which a terminal may not be able to show.
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        _dispatch(words)
+    except AutorelError as error:
+        _fail(str(error))
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        _fail(f"{error}." + (" Free some space, and run the same command again." if full else ""))
+    except KeyboardInterrupt:
+        _fail("Stopped. The same command carries on from here.", 130)
+
+
+def _dispatch(words: list[str]) -> None:
+    sweep = any(flag in words for flag in SWEEP_FLAGS)
+    command, *rest = [word for word in words if word not in SWEEP_FLAGS] or ["--help"]
+    if command in ("-h", "--help", "help"):
+        print(OVERVIEW)
+    elif command == "--version":
+        from importlib.metadata import version
+
+        print(f"autorel {version('autorel')}")
+    elif command not in COMMANDS:
+        raise AutorelError(f"There is no command {command}.{suggest(command, COMMANDS)} See autorel --help.")
+    elif "-h" in rest or "--help" in rest:
+        print(COMMANDS[command])
+    elif sweep:
+        from autorel.commands.multirun import multirun
+
+        multirun(command, rest)
+    else:
+        from autorel.commands.settings import run_command
+
+        run_command(command, rest)
+
+
+def _fail(message: str, status: int = 1) -> None:
+    print(f"autorel: {message}", file=sys.stderr)
+    raise SystemExit(status)

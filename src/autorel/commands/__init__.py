@@ -1,0 +1,1 @@
+"""One module per command. Hydra's config objects end here."""

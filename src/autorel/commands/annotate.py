@@ -1,0 +1,60 @@
+"""``autorel annotate``: label files."""
+
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from autorel.commands.project import Amount, Project
+from autorel.commands.settings import Settings, load_settings
+from autorel.console import say
+from autorel.data.files import find_files, refuse_overwrite
+from autorel.data.writing import output_format
+from autorel.errors import require
+from autorel.jobs.bulk import Task, run_job
+from autorel.jobs.labeller import Labeller
+from autorel.scoring.serving import Machine
+
+Count = Annotated[int, Meta(ge=1)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+
+
+def run(given: Mapping[str, str]) -> None:
+    settings = load_settings("annotate", given)
+    project, dry = Project(settings), settings.typed("dry_run", bool)
+    memory, on_ray = project.memory, settings.typed("engine", Literal["local", "ray"]) == "ray"
+    settings.refuse(["grades", "columns.query_id", "columns.product_id"], "in annotate")
+    settings.refuse([] if settings["known"] else ["columns.label", "ignore"], "without known=")
+    settings.refuse(["device", "workers", "dry_run"] if on_ray else ["ray"], f"with engine={settings['engine']}")
+    task = Task(
+        inputs=find_files(settings.required("input", "pairs.csv")),
+        output=settings["output"] if dry else settings.required("output", "graded.parquet"),
+        known=find_files(settings["known"]) if settings["known"] else [],
+        columns=memory.columns,
+        ignore=memory.ignore,
+        encoding=memory.encoding,
+        min_confidence=settings.typed("min_confidence", Fraction | None),
+        chunk_rows=settings.typed("chunk_rows", Annotated[int, Meta(ge=1, le=10_000_000)]),
+    )
+    if task.output:
+        output_format(task.output)
+        refuse_overwrite(task.output, [*task.inputs, *task.known])
+    labeller = Labeller(project.home, machine_of(settings, project))
+    if labeller.cascade.generated:
+        say("This cascade learnt from the generated demo catalogue, so its grades mean nothing for real products.")
+    if dry:
+        from autorel.jobs.forecast import forecast
+
+        forecast(task, labeller.rechecked())
+    elif on_ray:
+        require("ray", "ray", "engine=ray")
+        from autorel.jobs.cluster import Cluster
+
+        run_job(task, labeller, settings.typed("restart", bool), settings.typed("ray", Cluster).score)
+    else:
+        run_job(task, labeller.rechecked(), settings.typed("restart", bool))
+
+
+def machine_of(settings: Settings, project: Project) -> Machine:
+    workers, cap = settings.typed("workers", Count | None), settings.typed("max_dollars", Amount | None)
+    return Machine(settings.typed("device", str), project.home.cache, workers, cap)

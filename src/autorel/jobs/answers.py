@@ -1,0 +1,68 @@
+"""From any rows to their answers: rows without text, people's grades and repeats never reach the cascade."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from autorel.data.grades import Scale
+from autorel.data.text import pair_key
+from autorel.jobs.labeller import Labeller
+from autorel.routing.walk import Walk
+from autorel.store.workdir import HUMAN
+
+
+class Questions:
+    """``queries`` and ``titles`` are the distinct pairs to ask about. ``known`` maps a pair's key to its grade."""
+
+    def __init__(self, queries: Sequence[str], titles: Sequence[str], known: Mapping[bytes, int]) -> None:
+        places: dict[tuple[str, str], int] = {}
+        self._place = np.array(
+            [places.setdefault(pair, len(places)) for pair in zip(queries, titles, strict=True)], int
+        )
+        self._pairs = list(places)
+        self._grade = np.full(len(places), -1)
+        if known:
+            self._grade[:] = [known.get(pair_key(*pair), -1) for pair in places]
+        self._has_text = np.array([bool(query and title) for query, title in places], bool)
+        self._asked = np.flatnonzero(self._has_text & (self._grade < 0))
+        self.queries = [self._pairs[place][0] for place in self._asked.tolist()]
+        self.titles = [self._pairs[place][1] for place in self._asked.tolist()]
+
+    def answers(self, walk: Walk, labeller: Labeller) -> pa.Table:
+        """For each row: ``grade`` (a place on the scale, or -1), ``confidence``, ``stage`` and ``reason``."""
+        grade, human = self._grade.copy(), self._grade >= 0
+        confidence = np.where(human, 1.0, np.nan)
+        stage, reason = np.full((2, len(grade)), None, object)
+        stage[human] = HUMAN
+        grade[self._asked], confidence[self._asked] = walk.grade, walk.confidence
+        stage[self._asked] = labeller.cascade.answered_by(walk)
+        for place in np.flatnonzero(grade < 0):
+            query, title = self._pairs[place]
+            lacks = "no query" if title else "no title" if query else "no query or title"
+            reason[place] = f"{stage[place]} failed: {labeller.failure(query, title)}" if query and title else lacks
+            stage[place] = None
+        columns = {
+            "grade": pa.array(grade),
+            "confidence": pa.array(confidence, mask=grade < 0),
+            "stage": pa.array(stage, pa.string()),
+            "reason": pa.array(reason, pa.string()),
+        }
+        return pa.table(columns).take(self._place)
+
+
+def output_columns(
+    answers: pa.Table, scale: Scale, min_confidence: float | None, reasons: bool
+) -> dict[str, pa.Array | pa.ChunkedArray]:
+    """The answers as users get them."""
+    columns = {
+        "grade": scale.decode(answers["grade"].to_numpy()),
+        "confidence": answers["confidence"],
+        "stage": answers["stage"],
+    }
+    if min_confidence is not None:
+        columns["needs_review"] = pc.less(answers["confidence"], min_confidence).fill_null(True)
+    if reasons:
+        columns["reason"] = answers["reason"]
+    return columns

@@ -1,0 +1,181 @@
+"""A bulk job: copy the input in chunks, answer each, and only then write the output."""
+
+import hashlib
+import shutil
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import pyarrow as pa
+
+from autorel.console import progress, say
+from autorel.data.columns import Columns, add_columns, names_beside
+from autorel.data.files import File
+from autorel.data.grades import Scale
+from autorel.data.labels import merge_ratings, read_ratings
+from autorel.data.reading import concatenate, conform, merge_schemas, read_batches
+from autorel.data.text import pair_key
+from autorel.data.writing import check_fits, write_batches
+from autorel.errors import AutorelError
+from autorel.jobs.answers import output_columns
+from autorel.jobs.chunks import Chunks
+from autorel.jobs.folder import JobFolder, Manifest
+from autorel.jobs.labeller import Labeller
+from autorel.jobs.tally import Tally
+from autorel.store.workdir import exclusively
+
+CHUNK_BYTES = 64 << 20
+
+Scheduler = Callable[[Chunks, list[int], Labeller], Iterable[int]]
+"""Scores chunks somewhere else, and yields each one's number when all its scores are saved."""
+
+
+@dataclass(frozen=True)
+class Task:
+    inputs: list[File]
+    output: str
+    known: list[File]
+    columns: Columns
+    ignore: list[str]
+    encoding: str
+    min_confidence: float | None
+    chunk_rows: int
+
+    def batches(self) -> Iterator[pa.Table]:
+        for file in self.inputs:
+            yield from read_batches(file, self.columns.needs("query", "title"), self.encoding)
+
+    def known_grades(self, scale: Scale) -> dict[bytes, int]:
+        if not self.known:
+            return {}
+        needs = self.columns.needs("query", "title", "label")
+        table = concatenate([batch for file in self.known for batch in read_batches(file, needs, self.encoding)])
+        ratings, _ = read_ratings(table, self.columns, scale, self.ignore, ", ".join(file.name for file in self.known))
+        pairs = list(zip(*self.columns.pairs(table), strict=True))
+        firsts, labels, _ = merge_ratings(pairs, ratings, len(scale))
+        return {pair_key(*pairs[row]): int(label) for row, label in zip(firsts, labels, strict=True) if all(pairs[row])}
+
+
+def run_job(task: Task, labeller: Labeller, restart: bool, scheduler: Scheduler | None = None) -> None:
+    folder = JobFolder(_folder_of(task.output, labeller))
+    with exclusively(folder.lock, f"Another job is writing {task.output}. Wait for it, or choose another output."):
+        try:
+            known = task.known_grades(labeller.cascade.scale)
+            sizes = _resume_or_start(task, labeller, folder, restart).chunks
+            tally = _answer(Chunks(folder, task.columns, known), sizes, labeller, scheduler, task.min_confidence)
+            _write(task, folder, len(sizes), labeller.cascade.scale, reasons=bool(tally.reasons))
+            folder.clear()
+        finally:
+            if not folder.has_work():
+                shutil.rmtree(folder.root, ignore_errors=True)
+    tally.summarise(task.output, labeller)
+
+
+def _folder_of(output: str, labeller: Labeller) -> Path:
+    if path := File.at(output).local:
+        return path.with_name(f".{path.name}.job")
+    return labeller.workdir.root.absolute() / "jobs" / hashlib.sha256(output.encode()).hexdigest()[:16]
+
+
+def _identity(task: Task, labeller: Labeller) -> dict[str, str]:
+    def digest(files: list[File]) -> str:
+        return hashlib.sha256("".join(file.digest() for file in files).encode()).hexdigest()
+
+    return {
+        "input": digest(task.inputs),
+        "cascade": labeller.cascade.fingerprint,
+        "file of known grades": digest(task.known)
+        + repr((task.columns.names("label"), task.ignore) if task.known else ()),
+        "choice of columns or encoding": repr((task.columns.query, task.columns.names("title"), task.encoding)),
+    }
+
+
+def _resume_or_start(task: Task, labeller: Labeller, folder: JobFolder, restart: bool) -> Manifest:
+    stamps = [file.stamp() for file in task.inputs]
+    identity = _identity(task, labeller)
+    manifest = None if restart else folder.manifest()
+    if manifest and folder.has_work():
+        for part, value in identity.items():
+            if manifest.identity[part] != value:
+                raise AutorelError(
+                    f"The {part} has changed since the unfinished job for {task.output} began. Put it back to carry on, "
+                    "or add restart=true to discard that job's work."
+                )
+        folder.clear_partial_files()
+        say(f"Carrying on with the unfinished job for {task.output}.")
+        return manifest
+    folder.clear()
+    sizes: list[int] = []
+    with progress("Reading", None) as update:
+        for chunk in _chunked(task.batches(), task.chunk_rows):
+            check_fits(chunk, sum(sizes), task.output)
+            task.columns.pairs(chunk.slice(0, 0))
+            folder.write("rows", len(sizes), chunk)
+            sizes.append(len(chunk))
+            update(sum(sizes), "rows")
+    if stamps != [file.stamp() for file in task.inputs]:
+        raise AutorelError("The input changed while it was being read. Run the command again once it is complete.")
+    folder.save_manifest(manifest := Manifest(identity=identity, chunks=sizes))
+    return manifest
+
+
+def _chunked(batches: Iterator[pa.Table], size: int) -> Iterator[pa.Table]:
+    """At least one chunk. Small files share one, so that late stages still get full batches."""
+    held: list[pa.Table] = []
+    rows = weight = 0
+    for batch in batches:
+        while rows + len(batch) > size:
+            yield concatenate([*held, batch.slice(0, size - rows)])
+            batch, held, rows, weight = batch.slice(size - rows), [], 0, 0
+        if weight > CHUNK_BYTES:
+            yield concatenate(held)
+            held, rows, weight = [], 0, 0
+        held.append(batch)
+        rows, weight = rows + len(batch), weight + batch.nbytes
+    yield concatenate(held)
+
+
+def _answer(
+    chunks: Chunks, sizes: list[int], labeller: Labeller, scheduler: Scheduler | None, min_confidence: float | None
+) -> Tally:
+    tally, pending = Tally(labeller.cascade, min_confidence), []
+    for chunk in range(len(sizes)):
+        if chunks.folder.has("answers", chunk):
+            tally.add(chunks.folder.read("answers", chunk), earlier=True)
+        else:
+            pending.append(chunk)
+    weights = labeller.cascade.time_shares
+    with progress("Labelling", sum(sizes)) as update:
+
+        def watch(size: int, stage: int, done: int, total: int) -> None:
+            share = sum(weights[:stage]) + weights[stage] * done / total
+            rate = (tally.rows - tally.earlier + share * size) / (time.monotonic() - tally.began)
+            update(tally.rows + int(share * size), f"{rate:,.0f} a second  {tally.shares()}")
+
+        for chunk in scheduler(chunks, pending, labeller) if scheduler and pending else pending:
+            tally.add(chunks.answer(chunk, labeller, scheduler is not None, partial(watch, sizes[chunk])))
+            watch(0, 0, 0, 1)
+    return tally
+
+
+def _write(task: Task, folder: JobFolder, count: int, scale: Scale, reasons: bool) -> None:
+    own = merge_schemas(folder.schema(chunk) for chunk in range(count))
+
+    def joined(chunk: int) -> pa.Table:
+        columns = output_columns(folder.read("answers", chunk), scale, task.min_confidence, reasons)
+        return add_columns(conform(folder.read("rows", chunk), own), columns)
+
+    schema = joined(0).schema
+    for before, after in zip(own.names, names_beside(own.names, schema.names[len(own) :]), strict=True):
+        if before != after:
+            say(f"The input's own column {before!r} is kept as {after!r}.")
+    with progress("Writing", count) as update:
+
+        def tables() -> Iterator[pa.Table]:
+            for chunk in range(count):
+                yield joined(chunk)
+                update(chunk + 1, "chunks")
+
+        write_batches(tables(), schema, task.output, folder.root)

@@ -1,0 +1,1 @@
+"""NDCG, comparison of rankers, root causes and exports."""

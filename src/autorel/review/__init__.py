@@ -1,0 +1,1 @@
+"""Queues for people, and what comes back from them."""
