@@ -6,12 +6,13 @@ from pathlib import Path
 
 from autorel.errors import AutorelError
 
-LISTS = {"grades", "ignore", "stages", "runs", "by"}
+LISTS = {"grades", "ignore", "stages", "runs", "by", "features"}
 """Keys that are always lists of text."""
 TEXTS_OR_LISTS = {"data.path", "input", "known", "unlabelled", "labels", "human", "columns.title", "columns.label"}
 TEXTS = {
     *("workdir", "scores", "output", "queries", "products", "teacher", "encoding", "name", "index", "relevant"),
-    *("columns.query", "columns.query_id", "columns.product_id", "ray.address", "filled"),
+    *("columns.query", "columns.query_id", "columns.product_id", "ray.address", "filled", "stage.key_env"),
+    *("score", "rank", "field"),
     *("stage.model", "stage.name", "stage.rubric", "stage.url", "logger.project", "logger.entity", "logger.group"),
 }
 AS_TYPED = LISTS | TEXTS_OR_LISTS | TEXTS

@@ -31,6 +31,7 @@ def run(given: Mapping[str, str]) -> dict[str, float]:
     project = Project(settings)
     project.leave_scores()
     order = Order(settings)
+    settings.refuse(["trainer", "seed"] if order.prompted else [], "on a prompted stage")
     source = Source(project)
     with tracking(settings, "train", project.home) as tracker:
         stage = order.make(project, source, tracker)
@@ -58,10 +59,10 @@ class Order:
         check_stage_name(self.name)
         if self.prompted:
             settings.refuse(["teacher", "unlabelled"], "on a prompted stage")
-        else:
-            known = [field.name for field in fields(Recipe)]
-            for key in settings["stage"].keys() - set(known):
-                raise AutorelError(f"The config of {self.name} has the unknown key {key}.{suggest(key, known)}")
+            settings.refuse(*self.recipe.idle_keys())
+        known = [field.name for field in fields(self.recipe)]
+        for key in settings["stage"].keys() - set(known):
+            raise AutorelError(f"The config of {self.name} has the unknown key {key}.{suggest(key, known)}")
         if bool(settings["teacher"]) != bool(settings["unlabelled"]):
             raise AutorelError("teacher= and unlabelled= go together, as in teacher=cascade unlabelled=pairs.parquet.")
 

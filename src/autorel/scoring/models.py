@@ -53,6 +53,14 @@ def count_parameters(config: PretrainedConfig) -> int:
         return AutoModelForSequenceClassification.from_config(config).num_parameters()
 
 
+def has_bf16(device: torch.device) -> bool:
+    """Whether the hardware itself has it, since emulation is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    abilities = torch.cpu.get_capabilities()
+    return bool(abilities.get("avx512_bf16") or abilities.get("amx_bf16"))
+
+
 def memory_of(device: torch.device) -> int:
     """The bytes that a model could take on a device."""
     if device.type == "cuda":

@@ -93,7 +93,7 @@ class Machine:
         require("torch", "train", "A local prompted model")
         from autorel.scoring.prompted.local import LocalJudge
 
-        return LocalJudge(recipe, prompt, self.on_gpu())
+        return LocalJudge(recipe, prompt, self.on_gpu(), self.workers)
 
     def has_room(self, stage: Stage) -> bool:
         """Whether the stage fits beside whatever is loaded now."""

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, processors
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, PreTrainedTokenizerFast
 
 from autorel.errors import AutorelError, require
-from autorel.scoring.models import count_parameters, fetching, is_decoder, require_memory
+from autorel.scoring.models import count_parameters, fetching, has_bf16, is_decoder, require_memory
 from autorel.training.recipe import Recipe
 
 PROMPT = ("Query:\n", "\nProduct:\n", "\nRelevance:")
@@ -71,13 +71,7 @@ def _with_prompt(tokenizer: Any) -> Any:
 
 
 def uses_bf16(recipe: Recipe, device: torch.device) -> bool:
-    """``auto`` takes bf16 only where the hardware has it, since emulation is slower than float32."""
-    if recipe.precision != "auto":
-        return recipe.precision == "bf16"
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    abilities = torch.cpu.get_capabilities()
-    return bool(abilities.get("avx512_bf16") or abilities.get("amx_bf16"))
+    return has_bf16(device) if recipe.precision == "auto" else recipe.precision == "bf16"
 
 
 def check_memory(recipe: Recipe, config: Any, device: torch.device, shards: int) -> None:

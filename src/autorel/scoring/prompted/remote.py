@@ -1,0 +1,107 @@
+"""A model behind an OpenAI-compatible server, as a stage."""
+
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from autorel.console import say
+from autorel.errors import AutorelError
+from autorel.scoring.prompted.budget import Budget
+from autorel.scoring.prompted.cache import Answer, AnswerCache
+from autorel.scoring.prompted.prompt import Prompt
+from autorel.scoring.prompted.replies import NoAnswer, Reply, probabilities
+from autorel.scoring.prompted.rubric import Prompted
+from autorel.scoring.prompted.server import Passing, Server, Stopped
+from autorel.scoring.scorer import Scorer
+
+BYTES_A_TOKEN = 4
+FAILURES_IN_A_ROW = 50
+"""After so many, the fault is not the pairs', and asking on would only waste time and money."""
+
+
+class RemoteJudge(Scorer):
+    def __init__(self, recipe: Prompted, prompt: Prompt, cache: Path | None, max_dollars: float) -> None:
+        self.recipe, self.prompt = recipe, prompt
+        self.server, self._cache = Server(recipe, Budget(max_dollars)), AnswerCache(cache)
+        self._failures: dict[str, str] = {}
+        self._lock, self._failing, self._estimating = threading.Lock(), 0, False
+        self._pairs = self._read = self._written = 0
+        self._turn = threading.Lock()
+        # A run that asks again only for earlier failures may fail on them all, though the prompt is known to work.
+        self._proven = self._cache.get(self._request(prompt.instructions)) is not None
+
+    def score(self, queries: Sequence[str], titles: Sequence[str]) -> np.ndarray:
+        messages = [self.prompt.message(query, title) for query, title in zip(queries, titles, strict=True)]
+        self.cut += sum(map(self.prompt.cuts, queries, titles))
+        answers = {message: self._cache.get(self._request(message)) for message in dict.fromkeys(messages)}
+        answers |= self._ask_all([message for message, answer in answers.items() if answer is None])
+        result = np.full((len(messages), len(self.prompt.scale)), np.nan)
+        for row, message in enumerate(messages):
+            if answer := answers[message]:
+                result[row] = answer.probabilities
+                self._pairs += 1
+                self._read += answer.read
+                self._written += answer.written
+        return result
+
+    def failure(self, query: str, title: str) -> str:
+        return self._failures.get(self.prompt.message(query, title), "it gave no usable answer")
+
+    def dollars_per_million(self) -> float:
+        """What the answered pairs cost when they were first asked, whether or not they came from the cache now."""
+        return self.server.dollars(self._read, self._written) / max(self._pairs, 1) * 1e6
+
+    def _request(self, message: str) -> object:
+        return [str(self.server.url), self.recipe.model, self.server.decoding, message]
+
+    def _ask_all(self, messages: list[str]) -> dict[str, Answer | None]:
+        with self._turn, ThreadPoolExecutor(self.recipe.concurrency) as pool:
+            self.server.stop.clear()
+            try:
+                return dict(zip(messages, pool.map(self._ask, messages), strict=True))
+            finally:  # After an error or Ctrl-C nothing more is sent, and what is in flight is still cached.
+                self.server.stop.set()
+
+    def _ask(self, message: str) -> Answer | None:
+        try:
+            try:
+                reply = self.server.ask(message)
+                answer = Answer(probabilities(reply, self.prompt), *self._tokens(reply, message))
+            except NoAnswer as error:
+                self._fail(message, error)
+                return None
+            self._cache.put(self._request(message), answer)
+        except Stopped:
+            return None
+        except BaseException:
+            self.server.stop.set()
+            raise
+        with self._lock:
+            if not self._proven:
+                self._cache.put(self._request(self.prompt.instructions), answer)
+            self._failing, self._proven = 0, True
+        return answer
+
+    def _fail(self, message: str, reason: NoAnswer) -> None:
+        with self._lock:
+            self._failures[message] = str(reason)
+            self._failing += isinstance(reason, Passing) or not self._proven
+            if self._failing < FAILURES_IN_A_ROW:
+                return
+            self._failing = 0
+        raise AutorelError(
+            f"{self.recipe.name} failed on {FAILURES_IN_A_ROW} pairs in a row: {reason}. "
+            "Check the server, stage.model and the rubric. The answers so far are cached."
+        )
+
+    def _tokens(self, reply: Reply, message: str) -> tuple[int, int]:
+        if tokens := reply.tokens():
+            return tokens
+        with self._lock:
+            if not self._estimating:
+                say(f"The server reports no token counts, so its cost is estimated at {BYTES_A_TOKEN} bytes a token.")
+            self._estimating = True
+        return len(message.encode()) // BYTES_A_TOKEN, 1

@@ -1,0 +1,199 @@
+"""Requests to an OpenAI-compatible server: its key, its limits, its dialect and its faults."""
+
+import os
+import threading
+import time
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import httpx
+import msgspec
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_random_exponential
+
+from autorel.console import duration, say
+from autorel.errors import AutorelError
+from autorel.scoring.prompted.budget import Budget
+from autorel.scoring.prompted.replies import NoAnswer, Reply
+from autorel.scoring.prompted.rubric import Prompted
+
+OPENAI = ("https", "api.openai.com")
+LOOPBACK = ("localhost", "127.0.0.1", "::1")
+MOST_LOGPROBS, FEW_LOGPROBS = 20, 5
+"""OpenAI's limit on ``top_logprobs``, and that of some other servers."""
+TEMPLATE_TOKENS = 256
+"""Room for what a server's chat template adds to a message."""
+BACKOFF_SECONDS, LONGEST_BACKOFF, LONGEST_PAUSE = 0.5, 30, 600
+UNSENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
+
+
+class Passing(NoAnswer):
+    """A fault that another try may not meet."""
+
+
+class Unreachable(Passing):
+    pass
+
+
+class Stopped(Exception):
+    """Another request has ended the run."""
+
+
+class Server:
+    def __init__(self, recipe: Prompted, budget: Budget) -> None:
+        assert recipe.url
+        self.recipe, self.budget, self.stop = recipe, budget, threading.Event()
+        self.url = httpx.URL(recipe.url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions")
+        self._variable, self._key = find_key(self.url, recipe.key_env)
+        self._client = httpx.Client(
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            timeout=recipe.timeout,
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=recipe.concurrency),
+            trust_env=self.url.host not in LOOPBACK,  # A proxy cannot reach this machine's own server.
+        )
+        # max_tokens comes first: a server that lacks it says so, while one that lacks its successor may ignore that.
+        self.decoding = {
+            "temperature": 0,
+            "max_tokens": recipe.max_tokens,
+            "logprobs": True,
+            "top_logprobs": MOST_LOGPROBS,
+        }
+        self._accepted: dict[str, Any] = self.decoding
+        self._lock, self._resume = threading.Lock(), 0.0
+
+    def dollars(self, read: float, written: float) -> float:
+        return (read * (self.recipe.price_input or 0) + written * (self.recipe.price_output or 0)) / 1e6
+
+    def ask(self, message: str) -> Reply:
+        """Raises ``NoAnswer`` if this message failed, and ``AutorelError`` if every other would too."""
+        retrying = Retrying(
+            retry=retry_if_exception_type(Passing),
+            stop=stop_after_attempt(self.recipe.retries + 1),
+            wait=wait_random_exponential(BACKOFF_SECONDS, LONGEST_BACKOFF),
+            sleep=self._sleep,
+            reraise=True,
+        )
+        try:
+            return retrying(self._try, message)
+        except Unreachable as error:
+            raise AutorelError(
+                f"Cannot reach {self.url}: {error}. Check stage.url, and that the server is up."
+            ) from error
+
+    def _sleep(self, seconds: float) -> None:
+        if self.stop.wait(max(seconds, 0)):
+            raise Stopped
+
+    def _try(self, message: str) -> Reply:
+        while True:
+            decoding = self._accepted
+            response, reply = self._post(message, decoding)
+            if reply:
+                return reply
+            if not (response.status_code in (400, 403, 422) and self._adapt(decoding, self._complaint(response))):
+                raise self._fault(response)
+
+    def _post(self, message: str, decoding: dict[str, Any]) -> tuple[httpx.Response, Reply | None]:
+        body = {"model": self.recipe.model, "messages": [{"role": "user", "content": message}], **decoding}
+        most = self.dollars(
+            len(message.encode()) + TEMPLATE_TOKENS, self.recipe.max_tokens
+        )  # No token is under a byte.
+        self.budget.reserve(most)
+        cost = 0.0
+        try:
+            self._sleep(0)
+            while (pause := self._resume - time.monotonic()) > 0:
+                self._sleep(pause)
+            cost = most  # A request whose reply is lost may still be billed.
+            response = self._client.post(self.url, json=body)
+            if not response.is_success:
+                cost = 0
+                return response, None
+            reply = msgspec.json.decode(response.content, type=Reply)
+            cost = self.dollars(*tokens) if (tokens := reply.tokens()) else most
+            return response, reply
+        except UNSENT as error:
+            cost = 0
+            raise Unreachable(self._redacted(str(error)) or "the connection timed out") from error
+        except httpx.TimeoutException as error:
+            raise Passing(f"the server did not answer within stage.timeout={self.recipe.timeout:g} seconds") from error
+        except httpx.RequestError as error:
+            raise Passing("the server broke off its reply") from error
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise Passing("the server's reply was not a chat completion") from error
+        finally:
+            self.budget.settle(most, cost)
+
+    def _adapt(self, sent: dict[str, Any], complaint: str) -> bool:
+        """Do without a parameter that the server complains of. True if the request is worth sending again."""
+        with self._lock:
+            if sent is not self._accepted:  # Another request has met the complaint already.
+                return True
+            decoding, complaint = dict(sent), complaint.lower()
+            if "max_completion_tokens" in complaint and "max_tokens" in decoding:
+                decoding["max_completion_tokens"] = decoding.pop("max_tokens")
+            elif "logprob" in complaint and decoding.get("top_logprobs") == MOST_LOGPROBS:
+                decoding["top_logprobs"] = FEW_LOGPROBS
+            elif "logprob" in complaint and "logprobs" in decoding:
+                del decoding["logprobs"], decoding["top_logprobs"]
+                say(f"{self.recipe.model} refuses to give log-probabilities, so only its answers are used.")
+            elif "temperature" in complaint and "temperature" in decoding:
+                del decoding["temperature"]
+                say(f"{self.recipe.model} refuses temperature 0, so its answers may vary.")
+            else:
+                return False
+            self._accepted = decoding
+            return True
+
+    def _fault(self, response: httpx.Response) -> Exception:
+        status, complaint = response.status_code, self._complaint(response)
+        said = f"{status} {complaint}".strip().rstrip(".")
+        if status in (401, 403):
+            fix = f"Check the key in {self._variable}." if self._key else "Name its key's variable with stage.key_env=."
+            return AutorelError(f"{self.url} refused access ({said}). {fix}")
+        if status == 402 or "insufficient_quota" in response.text:
+            return AutorelError(f"{self.url} says that the account has no credit left ({said}). Top it up.")
+        if status in (404, 405) or response.is_redirect:
+            return AutorelError(
+                f"{self.url} answered {said}. Check stage.model, and stage.url, which often ends in /v1."
+            )
+        if status not in (408, 409, 429) and status < 500:
+            return NoAnswer(f"the server refused the request ({said})")
+        if (pause := retry_after(response.headers)) > LONGEST_PAUSE:
+            return AutorelError(f"{self.url} asks for a pause of {duration(pause)} ({said}). Run this again after it.")
+        with self._lock:  # A limit is the account's, so every request waits.
+            self._resume = max(self._resume, time.monotonic() + pause)
+        return Passing(f"the server kept answering {status} {response.reason_phrase}".strip())
+
+    def _complaint(self, response: httpx.Response) -> str:
+        found: Any = response.text
+        with suppress(ValueError):
+            found = response.json()
+        for key in ("error", "detail", "message"):
+            found = found.get(key, found) if isinstance(found, dict) else found
+        return self._redacted(" ".join(str(found).split()))[:300]
+
+    def _redacted(self, text: str) -> str:
+        return text.replace(self._key, "[key]") if self._key else text
+
+
+def find_key(url: httpx.URL, variable: str | None) -> tuple[str | None, str | None]:
+    """The variable that holds this server's key, and the key. Only OpenAI gets OPENAI_API_KEY unasked."""
+    variable = variable or ("OPENAI_API_KEY" if (url.scheme, url.host) == OPENAI else None)
+    if variable is None:
+        return None, None
+    key = os.environ.get(variable, "").strip()
+    if not (key and key.isascii() and key.isprintable()):
+        raise AutorelError(f"The environment variable {variable} holds no key. Set it to the key for {url.host}.")
+    return variable, key
+
+
+def retry_after(headers: httpx.Headers) -> float:
+    """The seconds that a server asks to be left alone, which it may give as a date."""
+    for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
+        with suppress(KeyError, ValueError):
+            if 0 <= (seconds := float(headers[name]) / per_second) < 1e9:
+                return seconds
+    with suppress(KeyError, ValueError):
+        return max(parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time(), 0)
+    return 0
