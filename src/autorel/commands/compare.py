@@ -1,0 +1,113 @@
+"""``autorel compare``: NDCG of rankings, with intervals and causes."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from autorel.atomic import write_bytes
+from autorel.commands.project import Project
+from autorel.commands.settings import Settings, load_settings
+from autorel.commands.sheets import files_of, grading_of, order_of, refuse_idle_keys, sheets_of
+from autorel.data.files import refuse_overwrite
+from autorel.data.writing import write_table
+from autorel.errors import AutorelError
+from autorel.ranking.comparison import Comparison
+from autorel.ranking.facets import require_column
+from autorel.ranking.ratings import human_ratings, model_ratings
+from autorel.ranking.study import Inputs, Study
+from autorel.ranking.tables import irrelevant_table, query_table, slice_table, unjudged_table
+from autorel.report.comparison import comparison_page
+from autorel.report.comparison_summary import show_summary
+
+if TYPE_CHECKING:
+    from autorel.ranking.judge import Judge
+
+PAGE, METRICS = "report.html", "metrics.json"
+TABLES = ("causes.csv", "queries.parquet", "irrelevant.parquet", "unjudged.parquet", "labelled.parquet")
+LABELLING = ("depth", "device", "workers", "max_dollars")
+
+Depth = Annotated[int, Meta(ge=1, le=1_000_000)]
+
+
+def run(given: Mapping[str, str]) -> dict[str, Any]:
+    settings = load_settings("compare", given)
+    project, k, by = Project(settings), settings.typed("k", Depth), settings["by"] or []
+    level = settings.typed("level", Annotated[float, Meta(ge=0.5, lt=1)])
+    settings.required("runs", "[old.run,new.run]")
+    folder, judge = _folder(settings), _judge(project)
+    depth = _depth(settings, k, judge is not None)
+    inputs = _inputs(project)
+    for column in by:
+        require_column(inputs.sheets, column)
+    study = Study(inputs, grading_of(project, [*inputs.labels, *inputs.human]), k, judge, depth)
+    comparison = Comparison(study, level, by)
+
+    tables = (slice_table(comparison), query_table(comparison), irrelevant_table(study), unjudged_table(study))
+    page = comparison_page(comparison)
+    for name, table in zip(TABLES, (*tables, study.labelled), strict=True):
+        if table is None:  # One from an earlier comparison would pass for this one's.
+            (folder / name).unlink(missing_ok=True)
+        else:
+            write_table(table, folder / name)
+    write_bytes(folder / METRICS, msgspec.json.format(msgspec.json.encode(comparison.metrics)))
+    write_bytes(folder / PAGE, page.encode())
+    show_summary(comparison.metrics, folder / PAGE)
+    return comparison.metrics
+
+
+def _folder(settings: Settings) -> Path:
+    output = settings.required("output", "ndcg")
+    folder = Path(output).expanduser()
+    if "://" in output or folder.is_file():
+        raise AutorelError(f"output={output} must be a folder on this machine, as in output=ndcg.")
+    files = files_of(settings, "runs", "labels", "human", "queries", "products")
+    for name in (PAGE, METRICS, *TABLES):
+        refuse_overwrite(str(folder / name), files)
+    return folder
+
+
+def _judge(project: Project) -> "Judge | None":
+    """The work directory's cascade, if it has one with models."""
+    if not project.home.has_cascade() or not project.home.cascade().stages[0].fingerprint:
+        return None
+    # Imported here, so that a comparison of files alone loads no engine.
+    from autorel.commands.annotate import machine_of
+    from autorel.ranking.judge import Judge
+
+    return Judge(project.home, machine_of(project.settings, project))
+
+
+def _depth(settings: Settings, k: int, has_judge: bool) -> int | None:
+    """How many of each query's results the cascade labels."""
+    if not has_judge or not settings.typed("annotate", bool):
+        reason = "with annotate=false" if has_judge else f"without a cascade in {settings['workdir']}"
+        settings.refuse(LABELLING if settings["annotate"] is False else [*LABELLING, "annotate"], reason)
+        if not settings["labels"]:
+            raise AutorelError(f"compare needs labels=, as in labels=graded.parquet, {reason}.")
+        return None
+    depth = settings.typed("depth", Depth | None) or k
+    if depth < k:
+        raise AutorelError(f"depth={depth} would leave part of the top {k} unjudged. Give {k} or more.")
+    return depth
+
+
+def _inputs(project: Project) -> Inputs:
+    settings, ignore = project.settings, project.memory.ignore
+    if not settings["labels"] and not settings["human"]:
+        settings.refuse(["ignore", "grades"], "without labels= or human=")
+    runs = sheets_of(project, "runs")
+    # Beside human=, columns.label names people's column, which annotate's output may carry too.
+    named = settings.sets("columns.label") and not settings["human"]
+    inputs = Inputs(
+        runs=runs,
+        order=order_of(settings, runs),
+        labels=[model_ratings(sheet, ignore, named) for sheet in sheets_of(project, "labels")],
+        human=[human_ratings(sheet, ignore) for sheet in sheets_of(project, "human")],
+        queries=sheets_of(project, "queries"),
+        products=sheets_of(project, "products"),
+    )
+    refuse_idle_keys(project, inputs.sheets)
+    return inputs

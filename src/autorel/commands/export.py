@@ -1,0 +1,124 @@
+"""``autorel export``: labels in other tools' formats, and as training sets."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated
+
+import pyarrow as pa
+from msgspec import Meta
+
+from autorel.commands.project import Project
+from autorel.commands.settings import Settings, load_settings
+from autorel.commands.sheets import files_of, grading_of, order_of, refuse_idle_keys, sheets_of
+from autorel.console import say
+from autorel.data.files import File, refuse_overwrite
+from autorel.data.writing import creating, output_format, write_table
+from autorel.errors import AutorelError, suggest
+from autorel.ranking import judgement_lists, training_sets
+from autorel.ranking.graded import Graded
+from autorel.ranking.names import Catalogue
+from autorel.ranking.ratings import model_ratings
+from autorel.ranking.runs import Run
+from autorel.ranking.sheets import Sheet
+
+KEYS = {
+    "qrels": ("gains",),
+    "quepid": ("gains", "queries"),
+    "opensearch": ("gains", "queries", "name"),
+    "elasticsearch": ("gains", "queries", "index", "field", "k"),
+    "pairs": ("gains", "queries", "products"),
+    "triplets": ("queries", "products", "relevant", "negatives", "runs", "score", "rank"),
+    "lightgbm": ("gains", "queries", "products", "features"),
+    "xgboost": ("gains", "queries", "products", "features"),
+}
+"""Each format, with the keys that act on it but not on all."""
+TABLE_KINDS = {"qrels": "tsv", "quepid": "csv", "opensearch": "json", "elasticsearch": "json"}
+"""The one kind of table whose extension suits a format that is not a table of ours."""
+
+Count = Annotated[int, Meta(ge=1, le=1_000_000)]
+
+
+def run(given: Mapping[str, str]) -> None:
+    settings = load_settings("export", given)
+    project, format = Project(settings), _format(settings)
+    settings.required("input", "graded.parquet")
+    outputs = _outputs(settings, format)
+    sheets, runs, queries, products = (sheets_of(project, key) for key in ("input", "runs", "queries", "products"))
+    refuse_idle_keys(project, [*sheets, *runs, *queries, *products])
+    ratings = [model_ratings(sheet, project.memory.ignore, settings.sets("columns.label")) for sheet in sheets]
+    least = settings.typed("min_confidence", Annotated[float, Meta(ge=0, le=1)] | None)
+    grading, gains = grading_of(project, ratings), settings["gains"]
+    # These two know a query by its text, which two ids can share.
+    catalogue = Catalogue([*sheets, *runs], queries, products, queries_by_text=format in ("quepid", "opensearch"))
+    graded = Graded(ratings, catalogue, grading, gains, least)
+
+    contents = _contents(settings, format, graded, runs)
+    for output, content in zip(outputs, contents, strict=True):
+        if isinstance(content, pa.Table):
+            write_table(content, output)
+        else:
+            with creating(output) as stream:
+                stream.write(content)
+    if format not in ("pairs", "triplets") and (gains or not grading.scale.numbers):
+        written = ", ".join(f"{name} = {n:g}" for name, n in zip(grading.scale.names, graded.numbers, strict=True))
+        say(f"Grades are written as numbers: {written}.")
+    count = f"{len(contents[0]):,} triplets from" if format == "triplets" else f"{len(graded):,} pairs of"
+    say(f"Wrote {count} {len(graded.groups):,} queries to {' and '.join(outputs)}")
+
+
+def _format(settings: Settings) -> str:
+    format = str(settings.required("format", "qrels"))
+    if format not in KEYS:
+        raise AutorelError(f"There is no format={format}.{suggest(format, KEYS)} The choices are {', '.join(KEYS)}.")
+    settings.refuse({key for keys in KEYS.values() for key in keys} - set(KEYS[format]), f"with format={format}")
+    if settings["features"]:
+        settings.refuse(["queries", "products"], "with features=")
+    if not settings["runs"]:
+        settings.refuse(["score", "rank"], "without runs=")
+    if format == "elasticsearch":
+        settings.required("index", "products")
+    return format
+
+
+def _outputs(settings: Settings, format: str) -> list[str]:
+    outputs = [settings.required("output", "labels.qrels")]
+    file = File.at(outputs[0])
+    if file.local and file.local.is_dir():
+        raise AutorelError(f"output={file.name} is a folder. Name a file.")
+    if format in ("pairs", "triplets"):
+        output_format(file.name)
+    elif format in TABLE_KINDS and file.format not in (None, TABLE_KINDS[format]):
+        ending = "qrels" if format == "qrels" else TABLE_KINDS[format]
+        raise AutorelError(f"output={file.name}: format={format} is not {file.format}. End the name in .{ending}.")
+    elif format not in TABLE_KINDS and file.format is None:
+        if file.gzipped:
+            raise AutorelError(f"output={file.name}: {format} cannot read gzip. Leave out the .gz.")
+        outputs += [f"{file.name}.query"] if format == "lightgbm" else []
+    for output in outputs:
+        refuse_overwrite(output, files_of(settings, "input", "runs", "queries", "products"))
+    return outputs
+
+
+def _contents(settings: Settings, format: str, graded: Graded, runs: Sequence[Sheet]) -> list[bytes | pa.Table]:
+    """What goes into each output. All of it is made before any is written, so an error leaves no file."""
+    output = File.at(settings["output"])
+    match format:
+        case "qrels":
+            return [judgement_lists.qrels(graded)]
+        case "quepid":
+            return [judgement_lists.quepid(graded)]
+        case "opensearch":
+            return [judgement_lists.opensearch(graded, settings["name"] or output.plain_name.stem)]
+        case "elasticsearch":
+            field, k = settings.required("field", "title"), settings.typed("k", Count)
+            return [judgement_lists.elasticsearch(graded, settings["index"], field, k)]
+        case "pairs":
+            return [training_sets.pairs(graded)]
+        case "triplets":
+            order = order_of(settings, runs)
+            ranked = [Run.read(sheet.file.name, sheet, graded.catalogue, order, len(sheet)) for sheet in runs]
+            return [training_sets.triplets(graded, settings.typed("negatives", Count), ranked)]
+    table, features = training_sets.groups(graded, format, settings["features"] or [])
+    if output.format:
+        return [table]
+    sizes = [training_sets.group_sizes(graded)] if format == "lightgbm" else []
+    return [training_sets.libsvm(table, features, format), *sizes]

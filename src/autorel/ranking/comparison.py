@@ -1,0 +1,133 @@
+"""Every run measured, and each set against the first."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from autorel.ranking.correction import Correction
+from autorel.ranking.facets import column_facet, length_facet
+from autorel.ranking.intervals import ROUNDING, mean_interval, shared_level, within
+from autorel.ranking.measures import DIAGNOSES, Yardstick
+from autorel.ranking.runs import Run
+from autorel.ranking.slices import find_slices
+from autorel.ranking.study import Study
+from autorel.ranking.verdict import verdict, withheld
+from autorel.stats import Estimate
+
+
+class Comparison:
+    """Arrays have a value for each of ``queries``, the labelled ones, and dicts go by the run's name.
+
+    ``changes`` has each later run's NDCG less the first's. A lone run is set against the ideal ranking.
+    """
+
+    def __init__(self, study: Study, level: float, by: Sequence[str]) -> None:
+        self.study, self.level, self.queries = study, level, study.labels.queries
+        self.baseline, *self.challengers = study.runs
+        yardstick = Yardstick(study.labels, study.grading, study.k, self.queries)
+        self.figures = {run.name: yardstick.figures(run) for run in study.runs}
+        self.reachable, self.diagnoses = {}, {}
+        for run in study.runs:
+            self.reachable[run.name], self.diagnoses[run.name] = yardstick.diagnose(run, self.figures[run.name])
+            self._note_coverage(run)
+        self.correction = Correction(study) if study.inputs.human else None
+
+        start = self.figures[self.baseline.name].ndcg if self.challengers else 1
+        changes = {run.name: self.figures[run.name].ndcg - start for run in self.challengers or study.runs}
+        self.changes = {name: np.where(abs(change) > ROUNDING, change, 0) for name, change in changes.items()}
+        facets = [column_facet(study, column, self.queries) for column in dict.fromkeys(by)]
+        if any(texts := study.catalogue.queries.text(self.queries)):
+            facets.append(length_facet(texts))
+        self.slices = {name: find_slices(change, facets, level) for name, change in self.changes.items()}
+        self.metrics = self._metrics()
+
+    def _note_coverage(self, run: Run) -> None:
+        answered = int((self.figures[run.name].shown > 0).sum())
+        if missing := len(self.queries) - answered:
+            self.study.notes.append(f"{run.name} has no results for {missing:,} labelled queries, which score 0.")
+        if unlabelled := len(run.top(1)[0]) - answered:
+            self.study.notes.append(f"{unlabelled:,} queries of {run.name} have no label, and are left out.")
+
+    def _metrics(self) -> dict[str, Any]:
+        study, grading = self.study, self.study.grading
+        runs = {run.name: self._of_run(run) for run in study.runs}
+        differences = {run.name: self._difference(run) for run in self.challengers}
+        metrics = {
+            "k": study.k,
+            "level": self.level,
+            "queries": len(self.queries),
+            "grades": grading.scale.values,
+            "gains": grading.gains.tolist(),
+            "relevant": grading.scale.values[grading.relevant],
+            "baseline": self.baseline.name,
+            "verdicts": list(dict.fromkeys(each["verdict"] for each in differences.values())) or [self._lone(runs)],
+            "runs": runs,
+            "differences": differences,
+            "causes": {name: [asdict(each) for each in found if each.cause] for name, found in self.slices.items()},
+            "notes": study.notes,
+        }
+        if self.correction:
+            metrics["human"] = {"queries": len(self.correction.sample), "labels": self.correction.pairs}
+        return metrics
+
+    def _of_run(self, run: Run) -> dict[str, Any]:
+        figures, diagnoses = self.figures[run.name], self.diagnoses[run.name]
+        bad = np.bincount(diagnoses[diagnoses >= 0], minlength=len(DIAGNOSES))
+        metrics = {
+            **{measure: float(values.mean()) for measure, values in figures.averaged().items()},
+            "judged": figures.judged_share,
+            "ndcg_interval": within(mean_interval(figures.ndcg, self.level), 0, 1)[1:],
+            "reachable": float(self.reachable[run.name].mean()),
+            "bad_queries": dict(zip(DIAGNOSES, bad.tolist(), strict=True)),
+        }
+        if self.correction:
+            corrected = self.correction.of(run, self.level)
+            estimate = within(corrected.estimate, 0, 1)
+            metrics |= {
+                "corrected": estimate.value,
+                "interval": estimate[1:],
+                "human_alone": within(corrected.alone, 0, 1)._asdict(),
+                "labels_saved": self.correction.labels_saved(corrected),
+            }
+        return metrics
+
+    def _difference(self, run: Run) -> dict[str, Any]:
+        baseline, k, change = self.baseline, self.study.k, self.changes[run.name]
+        level = shared_level(self.level, len(self.challengers))
+        own, theirs = self.figures[run.name].averaged(), self.figures[baseline.name].averaged()
+        paired = {measure: own[measure] - theirs[measure] for measure in own} | {"ndcg": change}
+        leads: dict[str, Estimate] = {measure: mean_interval(values, level) for measure, values in paired.items()}
+        saved = {}
+        if self.correction:
+            corrected = self.correction.of(run, level, against=baseline)
+            leads |= {"corrected": corrected.estimate, "human_alone": corrected.alone}
+            saved = {"labels_saved": self.correction.labels_saved(corrected)}
+        leads = {measure: within(lead, -1, 1) for measure, lead in leads.items()}
+        judged = {each.name: self.figures[each.name].judged_share for each in (baseline, run)}
+        lead, alike = leads.get("corrected", leads["ndcg"]), not change.any()
+        said = withheld(judged, k) or verdict(run.name, baseline.name, lead, k, self.level, bool(saved), alike)
+        return {
+            "outcome": said.outcome,
+            "verdict": said.words,
+            **{measure: lead._asdict() for measure, lead in leads.items()},
+            **saved,
+            "won": int((change > 0).sum()),
+            "lost": int((change < 0).sum()),
+            "tied": int((change == 0).sum()),
+        }
+
+    def _lone(self, runs: dict[str, Any]) -> str:
+        name, k = self.baseline.name, self.study.k
+        run = runs[name]
+        value, (low, high) = (
+            (run["corrected"], run["interval"]) if self.correction else (run["ndcg"], run["ndcg_interval"])
+        )
+        words = f"{name} has an NDCG@{k} of {value:.4f} ({100 * self.level:g}% interval {low:.4f} to {high:.4f})"
+        doubt = withheld({name: run["judged"]}, k)
+        return (
+            words
+            + (", corrected by people's labels." if self.correction else ".")
+            + (f" {doubt.words}" if doubt else "")
+        )

@@ -1,0 +1,75 @@
+"""One grade for each judged pair."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from autorel.console import say
+from autorel.data.grades import Scale
+from autorel.data.labels import merge_ratings
+from autorel.ranking.names import Catalogue, query_of
+from autorel.ranking.ratings import Ratings
+
+UNJUDGED = -1
+
+
+def find(pairs: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """Where each pair is ``among`` sorted ones, or -1."""
+    if not len(among):
+        return np.full(len(pairs), -1)
+    places = np.minimum(np.searchsorted(among, pairs), len(among) - 1)
+    return np.where(among[places] == pairs, places, -1)
+
+
+@dataclass(frozen=True)
+class Judgements:
+    """``pairs`` is sorted, and ``grades`` holds places on the scale.
+
+    ``rows`` has each pair's first row, counted through all the files that it was read from.
+    """
+
+    pairs: np.ndarray
+    grades: np.ndarray
+    rows: np.ndarray
+
+    @classmethod
+    def read(
+        cls, files: Sequence[Ratings], catalogue: Catalogue, scale: Scale, kept: Sequence[np.ndarray] | None = None
+    ) -> "Judgements":
+        """The graded rows, or those of them that each file's mask has ``kept``. Repeats take their median."""
+        parts, before = [np.zeros((3, 0), np.int64)], 0
+        for index, ratings in enumerate(files):
+            places = ratings.places(scale)
+            graded = (places >= 0) & (True if kept is None else kept[index][:, None])
+            rows = np.nonzero(graded)[0]
+            parts.append(np.stack([catalogue.pairs(ratings.sheet, rows), places[graded], rows + before]))
+            before += len(ratings.sheet)
+        joined = np.concatenate(parts, axis=1)
+        pairs, grades, rows = joined[:, np.argsort(joined[0], kind="stable")]
+        first = np.diff(pairs, prepend=-1) != 0
+        if not first.all():
+            repeated = np.flatnonzero(~first | ~np.append(first[1:], True))
+            firsts, medians, votes = merge_ratings(pairs[repeated].tolist(), grades[repeated, None], len(scale))
+            grades[repeated[firsts]] = medians
+            if torn := int(((votes > 0).sum(1) > 1).sum()):
+                say(f"{torn:,} pairs have several different grades, and each takes their median.")
+        return cls(pairs[first], grades[first], rows[first])
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    @property
+    def queries(self) -> np.ndarray:
+        return np.flatnonzero(np.bincount(query_of(self.pairs)))
+
+    def of(self, pairs: np.ndarray) -> np.ndarray:
+        return np.append(self.grades, UNJUDGED)[find(pairs, self.pairs)]
+
+    def plus(self, pairs: np.ndarray, grades: np.ndarray) -> "Judgements":
+        """With some further pairs, which are sorted and come from no file."""
+        pairs, grades = pairs[grades >= 0], grades[grades >= 0]
+        at = np.searchsorted(self.pairs, pairs)
+        return Judgements(
+            np.insert(self.pairs, at, pairs), np.insert(self.grades, at, grades), np.insert(self.rows, at, -1)
+        )

@@ -1,0 +1,150 @@
+"""One number for each query and product, whichever files name it, and one for each pair of them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from autorel.data.text import fold
+from autorel.errors import AutorelError
+from autorel.ranking.sheets import PRODUCT, QUERY, Sheet, Side
+
+
+def query_of(pairs: np.ndarray) -> np.ndarray:
+    return pairs >> 32
+
+
+def product_of(pairs: np.ndarray) -> np.ndarray:
+    return pairs & 0xFFFFFFFF
+
+
+class Names:
+    """The queries, or the products. They match by id if every sheet has ids, and otherwise by text.
+
+    ``keys`` holds each one's id or text, and ``codes[sheet]`` each row's index into it. In the ``lookups``,
+    which only describe them, a row that no sheet needs has -1.
+    """
+
+    def __init__(self, side: Side, sheets: Sequence[Sheet], lookups: Sequence[Sheet], by_text: bool = False) -> None:
+        self.side, self.sources, self._needs_text = side, [*lookups, *sheets], by_text
+        self.by_id = not by_text and all(sheet.has(side.id) for sheet in sheets)
+        chunks = [chunk for sheet in sheets for chunk in self._keys_in(sheet).chunks]
+        encoded = pa.chunked_array(chunks, pa.string()).dictionary_encode()
+        self.keys: pa.Array = encoded.chunks[-1].dictionary
+        codes = np.concatenate([chunk.indices.to_numpy() for chunk in encoded.chunks])
+        self.codes = dict(zip(sheets, np.split(codes, np.cumsum([len(sheet) for sheet in sheets])[:-1]), strict=True))
+        for sheet in lookups:
+            if self.by_id and not sheet.has(side.id):
+                raise AutorelError(f"{sheet.file.name} has no ids. Name their column with columns.{side.id}=NAME.")
+            self.codes[sheet] = pc.index_in(self._keys_in(sheet), self.keys).fill_null(-1).to_numpy()
+        self.blank: int = pc.index(self.keys, "").as_py()
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    @property
+    def role(self) -> str:
+        return self.side.id if self.by_id else self.side.text
+
+    def _keys_in(self, sheet: Sheet) -> pa.ChunkedArray:
+        side = self.side
+        if self.by_id:
+            return sheet.ids(side)
+        if sheet.has(side.text):
+            return pa.chunked_array([sheet.text(side)], pa.string())
+        ids = sheet.ids(side)
+        keys = pa.chunked_array([pa.nulls(len(ids), pa.string())])
+        for source in reversed(self.sources):
+            if source.has(side.id) and source.has(side.text):
+                found = pa.array(source.text(side), pa.string()).take(pc.index_in(ids, source.ids(side)))
+                keys = pc.coalesce(found, keys)
+        if self._needs_text and keys.null_count:
+            raise self.no_text(repr(ids.filter(keys.is_null())[0].as_py()))
+        return pc.coalesce(keys, ids)
+
+    def no_text(self, shown: str) -> AutorelError:
+        side = self.side
+        return AutorelError(
+            f"The {side.noun} {shown} has no text, which this format needs. "
+            f"Name its column with columns.{side.text}=NAME, or give it with {side.key}=FILE."
+        )
+
+    def text(self, codes: np.ndarray) -> list[str]:
+        """The text of each, from the first file that has it; empty if none does."""
+        if not self.by_id:
+            return self.keys.take(codes).to_pylist()
+        distinct, places = np.unique(codes, return_inverse=True)
+        found = np.full(len(distinct), "", object)
+        for sheet in self.sources:
+            if sheet.has(self.side.text) and (found == "").any():
+                rows = self.first_rows(sheet)[distinct]
+                wanted = (found == "") & (rows >= 0)
+                found[wanted] = sheet.text(self.side, rows[wanted])
+        return found[places].tolist()
+
+    def first_rows(self, sheet: Sheet) -> np.ndarray:
+        """For each, its first row in a sheet, or -1."""
+        rows = np.full(len(self) + 1, len(sheet))  # The last place takes the rows with code -1.
+        np.minimum.at(rows, self.codes[sheet], np.arange(len(sheet)))
+        return np.where(rows < len(sheet), rows, -1)[:-1]
+
+    def columns(self, codes: np.ndarray) -> dict[str, pa.Array]:
+        """The id and the text of each, as far as the files have them."""
+        columns = {self.role: self.keys.take(codes)}
+        if self.by_id and any(sheet.has(self.side.text) for sheet in self.sources):
+            columns[self.side.text] = pa.array(self.text(codes), pa.string())
+        return columns
+
+    def shown(self, code: int) -> str:
+        return repr(self.keys[int(code)].as_py())
+
+    def refuse_reused_ids(self) -> None:
+        """Files that number their queries separately would otherwise be joined into nonsense."""
+        seen: dict[int, tuple[str, Sheet]] = {}
+        for sheet in self.sources:
+            if not self.by_id or not sheet.has(self.side.text):
+                continue
+            raw = {"code": self.codes[sheet], "text": sheet.strings(sheet.columns.names(self.side.text)[0])}
+            distinct = pa.table(raw).group_by(list(raw), use_threads=False).aggregate([])
+            for code, text in zip(distinct["code"].to_pylist(), distinct["text"].to_pylist(), strict=True):
+                if code in (-1, self.blank) or not text.strip():
+                    continue
+                first, where = seen.setdefault(code, (text, sheet))
+                if first != text and fold(first) != fold(text):
+                    raise AutorelError(
+                        f"The {self.side.id} {self.shown(code)} is {first!r} in {where.file.name} and {text!r} in "
+                        f"{sheet.file.name}. Give each {self.side.noun} its own id, or remove the id column."
+                    )
+
+
+class Catalogue:
+    """Queries and products together. A pair is one int64, and pairs sort by query."""
+
+    def __init__(
+        self,
+        sheets: Sequence[Sheet],
+        queries: Sequence[Sheet] = (),
+        products: Sequence[Sheet] = (),
+        queries_by_text: bool = False,
+    ) -> None:
+        self.queries = Names(QUERY, sheets, queries, queries_by_text)
+        self.products = Names(PRODUCT, sheets, products)
+        self.queries.refuse_reused_ids()
+
+    def pairs(self, sheet: Sheet, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """The pair of each row, or of some."""
+        for names in (self.queries, self.products):
+            if names.blank >= 0 and (blank := names.codes[sheet][rows] == names.blank).any():
+                place = sheet.place(np.arange(len(sheet))[rows][blank][0])
+                raise AutorelError(f"{place} has no {names.role}. Fill it in, or remove the row.")
+        return self.queries.codes[sheet][rows].astype(np.int64) << 32 | self.products.codes[sheet][rows]
+
+    def texts(self, pairs: np.ndarray) -> tuple[list[str], list[str]]:
+        return self.queries.text(query_of(pairs)), self.products.text(product_of(pairs))
+
+    def columns(self, pairs: np.ndarray) -> dict[str, pa.Array]:
+        return self.queries.columns(query_of(pairs)) | self.products.columns(product_of(pairs))
+
+    def shown(self, pair: np.ndarray) -> str:
+        return f"{self.products.shown(int(product_of(pair)))} for the query {self.queries.shown(int(query_of(pair)))}"

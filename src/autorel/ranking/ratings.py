@@ -1,0 +1,102 @@
+"""Which column of a file holds its grades, and what it says."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from autorel.console import say
+from autorel.data.cells import texts
+from autorel.data.columns import find_column
+from autorel.data.grades import Scale, parse_label
+from autorel.errors import AutorelError
+from autorel.ranking.sheets import Sheet
+from autorel.store.workdir import HUMAN
+
+
+@dataclass(frozen=True)
+class Ratings:
+    """``labels`` are the distinct labels as written, and ``codes`` a (rows, raters) array of indices into them."""
+
+    sheet: Sheet
+    labels: list[str]
+    codes: np.ndarray
+
+    @property
+    def written(self) -> set[str]:
+        return {label for label in self.labels if label.strip()}
+
+    def fits(self, scale: Scale) -> bool:
+        return {parse_label(label) for label in self.written} <= {parse_label(name) for name in scale.names}
+
+    def reading(self, scale: Scale) -> Scale:
+        """Qrels cannot hold names, so numbers may stand for named grades: 0 for the worst."""
+        places = Scale(tuple(map(str, range(len(scale)))))
+        return places if not scale.numbers and not self.fits(scale) and self.fits(places) else scale
+
+    def places(self, scale: Scale) -> np.ndarray:
+        """A (rows, raters) array of places on the scale, -1 where there is no grade."""
+        scale, name = self.reading(scale), self.sheet.file.name
+        if not self.fits(scale):  # Encoding row by row is slow, but its error names the row.
+            for rater in self.codes.T:
+                scale.encode([self.labels[code] for code in rater], name)
+        return scale.encode(self.labels, name)[self.codes]
+
+    @property
+    def by_people(self) -> np.ndarray:
+        """The rows of ``annotate``'s output that it copied from people's labels."""
+        if not self.sheet.holds("stage"):
+            return np.zeros(len(self.sheet), bool)
+        return pc.equal(self.sheet.strings("stage"), HUMAN).to_numpy()
+
+
+def model_ratings(sheet: Sheet, ignore: Sequence[str], named: bool) -> Ratings:
+    """The ``grade`` of ``annotate``'s output, unless another column was ``named``; or else the label column."""
+    name, label = sheet.file.name, sheet.columns.names("label")
+    if not sheet.holds("grade") or label == ["grade"] or (named and sheet.has("label")):
+        return _ratings(sheet, label, ignore)
+    if sheet.has("label"):
+        if not _annotated(sheet):
+            raise AutorelError(f"{name} has both 'grade' and {label[0]!r}. Choose one with columns.label=NAME.")
+        say(f"{name}: taking the column 'grade', not {label[0]!r}.")
+    return _ratings(sheet, ["grade"], ignore)
+
+
+def human_ratings(sheet: Sheet, ignore: Sequence[str]) -> Ratings:
+    """The label column, and never a model's ``grade``."""
+    if sheet.has("label") or not sheet.holds("grade"):
+        return _ratings(sheet, sheet.columns.names("label"), ignore)
+    ratings = _ratings(sheet, ["grade"], ignore)
+    if _annotated(sheet) and not ratings.by_people.all():
+        raise AutorelError(
+            f"human={sheet.file.name} holds a model's grades. Put people's in a column 'label', "
+            "or name theirs with columns.label=NAME."
+        )
+    return ratings
+
+
+def _annotated(sheet: Sheet) -> bool:
+    return sheet.holds("stage") or sheet.holds("confidence")
+
+
+def _ratings(sheet: Sheet, names: Sequence[str], ignore: Sequence[str]) -> Ratings:
+    if not sheet.holds(*names):
+        raise AutorelError(f"{sheet.file.name} has no column 'grade' or 'label'. Name yours with columns.label=NAME.")
+    labels: list[str] = []
+    codes = []
+    for name in names:
+        column = find_column(sheet.table, name)
+        assert column is not None
+        column = column if pa.types.is_floating(column.type) else sheet.strings(name)
+        encoded = column.combine_chunks().dictionary_encode(null_encoding="encode")
+        codes.append(encoded.indices.to_numpy() + len(labels))
+        labels += texts(encoded.dictionary)
+    ignored = {parse_label(label) for label in ignore}
+    counts = np.bincount(np.concatenate(codes))
+    for code, label in enumerate(labels):
+        if parse_label(label) in ignored:
+            say(f"Left out {counts[code]:,} ratings of {label.strip()!r}.")
+            labels[code] = ""
+    return Ratings(sheet, labels, np.column_stack(codes))

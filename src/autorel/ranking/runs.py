@@ -1,0 +1,110 @@
+"""A ranker's results, in trec_eval's order."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from autorel.data.cells import to_numbers
+from autorel.data.columns import find_column
+from autorel.data.files import File
+from autorel.errors import AutorelError
+from autorel.ranking.intervals import ROUNDING
+from autorel.ranking.names import Catalogue, product_of, query_of
+from autorel.ranking.sheets import Sheet
+
+
+@dataclass(frozen=True)
+class Order:
+    """The column that orders a table's results: highest ``score`` first, or lowest ``rank`` first."""
+
+    score: str | None = None
+    rank: str | None = None
+
+    def scores(self, sheet: Sheet) -> np.ndarray:
+        named = [] if sheet.trec else [(self.score, 1), (self.rank, -1)]
+        for name, sign in [*named, ("score", 1), ("rank", -1)]:
+            if name and (column := find_column(sheet.table, name)) is not None:
+                scores = to_numbers(column, f"{sheet.file.name}: the column {name!r}")
+                if len(empty := np.flatnonzero(np.isnan(scores))):
+                    raise AutorelError(f"{sheet.place(empty[0])} has no {name}. Give it one, or remove the row.")
+                return sign * scores
+        raise AutorelError(f"{sheet.file.name} has no column 'score' or 'rank'. Name yours with score= or rank=.")
+
+
+@dataclass(frozen=True)
+class Run:
+    """``candidates`` has all its pairs, sorted. ``pairs`` has the first few of each query, with ``ranks`` from 0.
+
+    ``rounded`` counts those whose score differs from the next one's, but not as a 32-bit float.
+    """
+
+    name: str
+    candidates: np.ndarray
+    pairs: np.ndarray
+    ranks: np.ndarray
+    rounded: int
+
+    @classmethod
+    def read(cls, name: str, sheet: Sheet, catalogue: Catalogue, order: Order, depth: int) -> "Run":
+        pairs = catalogue.pairs(sheet)
+        candidates = np.sort(pairs)
+        if len(twice := np.flatnonzero(candidates[1:] == candidates[:-1])):
+            fix = "Keep one." if catalogue.products.by_id else "If they are two products, give every file product ids."
+            raise AutorelError(f"{sheet.file.name} lists {catalogue.shown(candidates[twice[0]])} twice. {fix}")
+        scores = order.scores(sheet)
+        positions = _positions(pairs, scores)
+        rows = _first_rows(pairs, positions, catalogue.products.keys, depth)
+        ranks = places_in_groups(query_of(pairs[rows]))
+        tied = np.flatnonzero((np.diff(positions[rows]) == 0) & (ranks[:-1] < depth))
+        rounded = ~np.isclose(scores[rows[tied]], scores[rows[tied + 1]], rtol=ROUNDING, atol=0)
+        return cls(name, candidates, pairs[rows[ranks < depth]], ranks[ranks < depth], int(rounded.sum()))
+
+    def top(self, k: int) -> tuple[np.ndarray, np.ndarray]:
+        return self.pairs[self.ranks < k], self.ranks[self.ranks < k]
+
+
+def places_in_groups(groups: np.ndarray) -> np.ndarray:
+    """0, 1, 2 … within each stretch of equal, sorted numbers."""
+    sizes = np.bincount(groups)
+    return np.arange(len(groups)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+
+
+def _positions(pairs: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Integers that sort by query and then by falling score, which trec_eval holds as a 32-bit float."""
+    with np.errstate(over="ignore"):
+        bits = (scores.astype(np.float32) + np.float32(0)).view(np.uint32)  # Adding 0 makes -0.0 equal to 0.0.
+    # The bits of a negative float already rise as it falls, and lie above those of any positive one.
+    return query_of(pairs) << 32 | np.where(bits >> 31, bits, 0x7FFFFFFF - bits)
+
+
+def _first_rows(pairs: np.ndarray, positions: np.ndarray, products: pa.Array, depth: int) -> np.ndarray:
+    """The rows that reach or tie with a query's first ``depth``, in order. Ties go by product id, descending."""
+    queries = query_of(pairs)
+    sizes = np.bincount(queries)
+    last = np.sort(positions)[np.cumsum(sizes) - sizes + np.minimum(sizes, depth) - 1]
+    # Comparing ids is the slow part, so only results that can make the cut get that far.
+    near = np.flatnonzero(positions <= last[queries])
+    table = pa.table({"position": positions[near], "id": products.take(product_of(pairs[near]))})
+    return near[pc.sort_indices(table, [("position", "ascending"), ("id", "descending")]).to_numpy()]
+
+
+def run_names(files: Sequence[File]) -> list[str]:
+    """Each file's stem. Those that share one take their extension, their folder or a number too."""
+    names = [file.plain_name.stem for file in files]
+    for stem, count in Counter(names).items():
+        if count > 1:
+            places = [place for place, name in enumerate(names) if name == stem]
+            forms = (
+                [files[place].plain_name.name for place in places],
+                [f"{PurePosixPath(files[place].path).parent.name}/{stem}" for place in places],
+                [f"{stem} #{place + 1}" for place in places],
+            )
+            distinct = next((form for form in forms if len(set(form) - set(names)) == count), forms[-1])
+            for place, name in zip(places, distinct, strict=True):
+                names[place] = name
+    return names

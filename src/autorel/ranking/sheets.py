@@ -1,0 +1,91 @@
+"""One input file, with the columns that name its queries and products."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from autorel.data.cells import texts
+from autorel.data.columns import Columns, find_column, has_columns
+from autorel.data.files import File
+from autorel.data.reading import concatenate, read_batches
+from autorel.errors import AutorelError
+from autorel.ranking.trec import Layout, is_trec, read_trec
+
+USUAL = Columns()
+
+
+class Side(NamedTuple):
+    """One half of a pair: its noun, its two roles in ``Columns``, and the key whose file gives its text."""
+
+    noun: str
+    id: str
+    text: str
+    key: str
+
+
+QUERY = Side("query", "query_id", "query", "queries")
+PRODUCT = Side("product", "product_id", "title", "products")
+
+
+@dataclass(frozen=True, eq=False)
+class Sheet:
+    """``columns`` has the user's name for each role, or the usual one where this file lacks the user's."""
+
+    file: File
+    table: pa.Table
+    columns: Columns
+    trec: bool = False
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def holds(self, *names: str) -> bool:
+        return has_columns(self.table.column_names, [{name: ""} for name in names])
+
+    def has(self, role: str) -> bool:
+        return self.holds(*self.columns.names(role))
+
+    def strings(self, name: str) -> pa.ChunkedArray:
+        """A column as text, with an empty text for an empty cell."""
+        column = find_column(self.table, name)
+        assert column is not None
+        if column.type in (pa.string(), pa.large_string()) or pa.types.is_integer(column.type):
+            return column.cast(pa.string()).fill_null("")
+        return pa.chunked_array([texts(column)], pa.string())
+
+    def ids(self, side: Side) -> pa.ChunkedArray:
+        return self.strings(self.columns.names(side.id)[0])
+
+    def text(self, side: Side, rows: np.ndarray | None = None) -> list[str]:
+        """The cleaned text of all rows, or of some."""
+        table = pa.table({name: find_column(self.table, name) for name in self.columns.names(side.text)})
+        return self.columns.text(table if rows is None else table.take(rows), side.text) or []
+
+    def place(self, row: int) -> str:
+        return f"{self.file.name}, row {row + 1}"
+
+
+def read_sheet(
+    file: File, columns: Columns, encoding: str, layout: Layout | None, sides: Sequence[Side] = (QUERY, PRODUCT)
+) -> Sheet:
+    """Read a table that has an id or a text for each of the ``sides``, or a TREC file of this ``layout``."""
+    if layout and is_trec(file, layout, encoding):
+        sheet = Sheet(file, read_trec(file, layout, encoding), USUAL, trec=True)
+    else:
+        needs = [
+            {own.names(role)[0]: f"columns.{role}" for role in (side.id, side.text) for own in (columns, USUAL)}
+            for side in sides
+        ]
+        table = concatenate(list(read_batches(file, needs, encoding)))
+        names = asdict(columns).items()
+        own = {role: name for role, name in names if has_columns(table.column_names, columns.needs(role))}
+        sheet = Sheet(file, table, Columns(**own))
+        for side in sides:
+            if not sheet.has(side.id) and not sheet.has(side.text):
+                raise AutorelError(f"{file.name} lacks one of the columns {columns.names(side.text)}. Add it.")
+    if not len(sheet):
+        raise AutorelError(f"{file.name} has no rows.")
+    return sheet

@@ -1,0 +1,49 @@
+"""A comparison in the terminal."""
+
+from pathlib import Path
+from typing import Any
+
+from autorel.console import say, show_table
+
+SHOWN_CAUSES = 3
+
+
+def show_summary(metrics: dict[str, Any], page: Path) -> None:
+    for note in metrics["notes"]:
+        say(note)
+    k, human = metrics["k"], metrics.get("human")
+    rows = []
+    for name, run in metrics["runs"].items():
+        rows.append([name, *(f"{run[measure]:.4f}" for measure in ("ndcg", "precision", "mrr"))])
+        rows[-1] += [f"{run['irrelevant']:.1%}", f"{run['judged']:.1%}"]
+        if human:
+            rows[-1].append(f"{run['corrected']:.4f} ({run['interval'][0]:.4f} to {run['interval'][1]:.4f})")
+    show_table(["", f"NDCG@{k}", f"P@{k}", f"MRR@{k}", "irrelevant", "judged", *["corrected NDCG"] * bool(human)], rows)
+    say(conventions(metrics))
+    for words in metrics["verdicts"]:
+        say(words)
+    if human:
+        say(savings(metrics))
+    for name, causes in metrics["causes"].items():
+        for cause in causes[:SHOWN_CAUSES]:
+            against = "" if metrics["differences"] else " against the ideal ranking"
+            say(
+                f"Cause in {name}: {cause['column']} = {cause['value']}, "
+                f"{cause['change']:+.4f}{against} on {cause['queries']:,} queries."
+            )
+    say(f"The report is in {page}")
+
+
+def conventions(metrics: dict[str, Any]) -> str:
+    gains = ", ".join(f"{grade} = {gain:g}" for grade, gain in zip(metrics["grades"], metrics["gains"], strict=True))
+    return f"{metrics['queries']:,} labelled queries. Gains: {gains}. Relevant from {metrics['relevant']} up."
+
+
+def savings(metrics: dict[str, Any]) -> str:
+    """The least that the model saved for any difference, or for a lone run's NDCG."""
+    human, what = metrics["human"], "difference" if metrics["differences"] else "NDCG"
+    saved = min(each["labels_saved"] for each in (metrics["differences"] or metrics["runs"]).values())
+    given = f"People gave {human['labels']:,} labels for {human['queries']:,} queries."
+    if not saved:
+        return f"{given} The model's labels saved none: people's alone give as narrow an interval for the {what}."
+    return f"{given} The model's labels saved about {saved:,} more, for an interval as narrow on the {what}."
