@@ -8,10 +8,12 @@ from autorel.errors import AutorelError
 
 LISTS = {"grades", "ignore", "stages", "runs", "by", "features"}
 """Keys that are always lists of text."""
-TEXTS_OR_LISTS = {"data.path", "input", "known", "unlabelled", "labels", "human", "columns.title", "columns.label"}
+TEXTS_OR_LISTS = {
+    *("data.path", "input", "known", "unlabelled", "labels", "human", "filled", "columns.title", "columns.label"),
+}
 TEXTS = {
     *("workdir", "scores", "output", "queries", "products", "teacher", "encoding", "name", "index", "relevant"),
-    *("columns.query", "columns.query_id", "columns.product_id", "ray.address", "filled", "stage.key_env"),
+    *("columns.query", "columns.query_id", "columns.product_id", "ray.address", "stage.key_env"),
     *("score", "rank", "field"),
     *("stage.model", "stage.name", "stage.rubric", "stage.url", "logger.project", "logger.entity", "logger.group"),
 }

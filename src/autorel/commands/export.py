@@ -61,8 +61,8 @@ def run(given: Mapping[str, str]) -> None:
     if format not in ("pairs", "triplets") and (gains or not grading.scale.numbers):
         written = ", ".join(f"{name} = {n:g}" for name, n in zip(grading.scale.names, graded.numbers, strict=True))
         say(f"Grades are written as numbers: {written}.")
-    count = f"{len(contents[0]):,} triplets from" if format == "triplets" else f"{len(graded):,} pairs of"
-    say(f"Wrote {count} {len(graded.groups):,} queries to {' and '.join(outputs)}")
+    pairs = f"{len(graded):,} pairs of {len(graded.groups):,} queries"
+    say(f"Wrote {f'{len(contents[0]):,} triplets' if format == 'triplets' else pairs} to {' and '.join(outputs)}")
 
 
 def _format(settings: Settings) -> str:

@@ -84,4 +84,40 @@ Label pairs. If the job is stopped, the same command carries on.
   dry_run=true           predict time, cost and shares from a sample
   device=auto            cpu or gpu; workers=N limits the cores or GPUs
   engine=ray             run on Ray; ray.address=HOST:PORT joins a cluster""",
+    "compare": """\
+Measure rankings by NDCG, say if each beats the first, and find the causes.
+
+  autorel compare runs=[old.run,new.run] labels=graded.parquet output=ndcg
+
+  runs=[A,B]             TREC runs, or tables with a score or rank column; the first is the baseline
+  labels=FILE            a table or TREC qrels; the cascade labels any other pair whose text is known
+  queries=FILE           and products=FILE give the text and other columns of ids
+  human=FILE             people's labels for a random sample of queries, to correct the model's bias
+  by=[category,locale]   columns to slice the change by
+  k=10                   the cut-off; gains=[0,0.01,0.1,1] gives each grade's worth, worst first
+  relevant=GRADE         the lowest grade that counts for precision and MRR
+  depth=50               label this many results of each query; annotate=false labels none""",
+    "review": """\
+Write a queue of pairs for people to grade, or take their grades back.
+
+  autorel review input=graded.parquet output=queue.csv
+  autorel review filled=queue.csv
+
+  output=FILE            .csv or .xlsx, or .json for Label Studio; never overwritten
+  pick=uncertain         the least confident pairs; random audits the accuracy; queries is for compare human=
+  size=200               how many pairs; with pick=queries, how many queries (50)
+  seed=0                 another seed draws another audit
+  filled=FILE            the queue with its label column filled in, or Label Studio's JSON export, or [a list]
+  ignore=[Unsure]        labels to leave out""",
+    "export": """\
+Write labels in another tool's format, or as a ranker's training set.
+
+  autorel export input=graded.parquet format=qrels output=labels.qrels
+
+  format=NAME            qrels, quepid, opensearch, elasticsearch, pairs, triplets, lightgbm or xgboost
+  min_confidence=0.8     leave out less confident grades
+  gains=[0,1,2,3]        the number to write for each grade, worst first
+  index=NAME             for elasticsearch, with field=title and k=10; name= for opensearch
+  negatives=1            for triplets; relevant=GRADE draws the line, and runs=[A] says which are hard
+  features=[bm25,price]  for lightgbm and xgboost, the columns to learn from""",
 }

@@ -53,15 +53,19 @@ def choose_scale(ratings: Sequence[Ratings], remembered: Scale | None, size: int
     if names := [label for label, value in labels.items() if isinstance(value, str)]:
         if known := next(filter(suits, map(Scale, KNOWN)), None):
             return known
+        if len(set(labels.values())) == 1:
+            raise AutorelError(f"{source} has only the label {names[0]!r}. List all grades with grades=[…].")
         # This finds a known scale that the gains do not suit, or asks for grades=.
-        rows = [each.labels[code] for each in ratings for code in each.codes.ravel()]
-        return infer_scale(rows if len(labels) > 1 else [*names, "0"], source)
+        return infer_scale([cell for each in ratings for cell in each.cells], source)
     numbers = {float(value) for value in labels.values()}
     if fraction := next((number for number in sorted(numbers) if not number.is_integer()), None):
         raise AutorelError(f"{source} has the label {fraction:g}. {AVERAGED}")
     seen = {int(number) for number in numbers}
+    span, qrels = max(seen) - min(seen) + 1, any(each.sheet.trec for each in ratings)
+    if span > len(seen) and not qrels and size is None:  # This refuses a stray code, such as 99 for "unsure".
+        return infer_scale([cell for each in ratings for cell in each.cells], source)
     # A sample may lack a grade, and qrels often list only what is relevant.
-    implied = {0} if len(seen) == 1 or any(each.sheet.trec for each in ratings) else set()
-    choices = [seen | implied, seen, set(range(size or 0)), set(range(min(seen), max(seen) + 1))]
+    implied = {0} if len(seen) == 1 or qrels else set()
+    choices = [seen | implied, seen, *(set(range(first, first + (size or 0))) for first in (0, min(seen)))]
     grades = next((choice for choice in choices if len(choice) == size and seen <= choice), choices[0])
     return Scale(tuple(map(str, sorted(grades if len(grades) > 1 else grades | {1}))))

@@ -11,6 +11,7 @@ from autorel.console import say
 from autorel.data.cells import texts
 from autorel.data.columns import find_column
 from autorel.data.grades import Scale, parse_label
+from autorel.data.text import fold
 from autorel.errors import AutorelError
 from autorel.ranking.sheets import Sheet
 from autorel.store.workdir import HUMAN
@@ -27,6 +28,10 @@ class Ratings:
     @property
     def written(self) -> set[str]:
         return {label for label in self.labels if label.strip()}
+
+    @property
+    def cells(self) -> list[str]:
+        return [self.labels[code] for code in self.codes.ravel().tolist()]
 
     def fits(self, scale: Scale) -> bool:
         return {parse_label(label) for label in self.written} <= {parse_label(name) for name in scale.names}
@@ -55,7 +60,7 @@ class Ratings:
 def model_ratings(sheet: Sheet, ignore: Sequence[str], named: bool) -> Ratings:
     """The ``grade`` of ``annotate``'s output, unless another column was ``named``; or else the label column."""
     name, label = sheet.file.name, sheet.columns.names("label")
-    if not sheet.holds("grade") or label == ["grade"] or (named and sheet.has("label")):
+    if not sheet.holds("grade") or _is_grade(label) or (named and sheet.has("label")):
         return _ratings(sheet, label, ignore)
     if sheet.has("label"):
         if not _annotated(sheet):
@@ -66,15 +71,18 @@ def model_ratings(sheet: Sheet, ignore: Sequence[str], named: bool) -> Ratings:
 
 def human_ratings(sheet: Sheet, ignore: Sequence[str]) -> Ratings:
     """The label column, and never a model's ``grade``."""
-    if sheet.has("label") or not sheet.holds("grade"):
-        return _ratings(sheet, sheet.columns.names("label"), ignore)
-    ratings = _ratings(sheet, ["grade"], ignore)
-    if _annotated(sheet) and not ratings.by_people.all():
+    names = sheet.columns.names("label") if sheet.has("label") else ["grade"]
+    ratings = _ratings(sheet, names, ignore)
+    if _is_grade(names) and _annotated(sheet) and not ratings.by_people.all():
         raise AutorelError(
             f"human={sheet.file.name} holds a model's grades. Put people's in a column 'label', "
             "or name theirs with columns.label=NAME."
         )
     return ratings
+
+
+def _is_grade(names: Sequence[str]) -> bool:
+    return [fold(name) for name in names] == ["grade"]
 
 
 def _annotated(sheet: Sheet) -> bool:

@@ -12,7 +12,7 @@ from autorel.data.columns import Columns, find_column, has_columns
 from autorel.data.files import File
 from autorel.data.reading import concatenate, read_batches
 from autorel.errors import AutorelError
-from autorel.ranking.trec import Layout, is_trec, read_trec
+from autorel.ranking.trec import Layout, read_trec
 
 USUAL = Columns()
 
@@ -72,8 +72,8 @@ def read_sheet(
     file: File, columns: Columns, encoding: str, layout: Layout | None, sides: Sequence[Side] = (QUERY, PRODUCT)
 ) -> Sheet:
     """Read a table that has an id or a text for each of the ``sides``, or a TREC file of this ``layout``."""
-    if layout and is_trec(file, layout, encoding):
-        sheet = Sheet(file, read_trec(file, layout, encoding), USUAL, trec=True)
+    if layout and (table := read_trec(file, layout, encoding)) is not None:
+        sheet = Sheet(file, table, USUAL, trec=True)
     else:
         needs = [
             {own.names(role)[0]: f"columns.{role}" for role in (side.id, side.text) for own in (columns, USUAL)}

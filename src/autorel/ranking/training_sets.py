@@ -92,7 +92,7 @@ def groups(graded: Graded, format: str, features: Sequence[str]) -> tuple[pa.Tab
     if features:
         require_columns(table.column_names, [{name: ""} for name in features], "The input")
         numbers = {name: to_numbers(find_column(table, name), f"The feature {name!r}") for name in features}
-        table = table.select([name for name in table.column_names if fold(name) not in map(fold, features)])
+        table = table.select([i for i, name in enumerate(table.column_names) if fold(name) not in map(fold, features)])
         if clash := next((name for name in features if fold(name) in added), None):
             raise AutorelError(f"A feature cannot be called {clash!r}, as the export adds that column. Rename it.")
     else:

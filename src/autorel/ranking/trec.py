@@ -1,5 +1,8 @@
 """TREC runs and qrels: fields between white space, with no header."""
 
+import gzip
+import zlib
+from contextlib import suppress
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -28,25 +31,26 @@ RUN = Layout("a TREC run", ("query_id", "Q0", "product_id", "rank", "score", "na
 QRELS = Layout("TREC qrels", ("query_id", "0", "product_id", "label"), "label")
 
 
-def is_trec(file: File, layout: Layout, encoding: str) -> bool:
+def read_trec(file: File, layout: Layout, encoding: str) -> pa.Table | None:
+    """``query_id`` and ``product_id`` as text, and the layout's number as float64; or None if the file is a table."""
+    try:
+        if not _is_trec(file, layout, encoding):
+            return None
+        with suppress(pa.ArrowInvalid, UnicodeError):
+            table = _read_regular(file, layout, encoding)
+            if not any(column.null_count for column in table.columns):
+                return table
+        return _read_any(file, layout, encoding)
+    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise AutorelError(f"{file.name} is damaged, or not what its name says: {error}") from error
+
+
+def _is_trec(file: File, layout: Layout, encoding: str) -> bool:
     """Any file without a table's extension is, and so is a TSV file that starts with a TREC line."""
     if file.format != "tsv":
         return file.format is None
-    fields = _first_line(file, encoding).split()
-    return len(fields) == len(layout.fields) and isinstance(
-        parse_label(fields[layout.fields.index(layout.number)]), float
-    )
-
-
-def read_trec(file: File, layout: Layout, encoding: str) -> pa.Table:
-    """``query_id`` and ``product_id`` as text, and the layout's number as float64."""
-    try:
-        table = _read_regular(file, layout, encoding)
-        if not any(column.null_count for column in table.columns):
-            return table
-    except (pa.ArrowInvalid, UnicodeError):
-        pass
-    return _read_any(file, layout, encoding)
+    fields, number = _first_line(file, encoding).split(), layout.fields.index(layout.number)
+    return len(fields) == len(layout.fields) and isinstance(parse_label(fields[number]), float)
 
 
 def _first_line(file: File, encoding: str) -> str:

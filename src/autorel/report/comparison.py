@@ -48,7 +48,7 @@ def _section(comparison: Comparison, run: Run) -> dict[str, Any]:
         "sliced": bool(slices),
         "slices": shown,
         "more_slices": len(slices) - len(shown) if shown else 0,
-        "reach": max([abs(end) for each in shown for end in (each.low or 0, each.change, each.high or 0)] + [1e-9]),
+        "reach": max([abs(end) for each in shown for end in (each.low or 0, each.high or 0)] + [1e-9]),
         "lost": _examples(comparison, lost, change, sides),
         "won": _examples(comparison, won, change, sides),
         "irrelevant": list(zip(products, queries, ranks[:SHOWN_IRRELEVANT] + 1, strict=True)),
