@@ -95,9 +95,16 @@ def to_labelled(
         for query, id, title, usable in zip(queries, ids, titles, rated, strict=True)
     ]
     firsts, labels, votes = merge_ratings(keys, ratings, len(scale))
-    counts = votes.sum(1)
-    if repeated := int((counts > 1).sum()):
+    if repeated := int((votes.sum(1) > 1).sum()):
         say(f"{repeated:,} pairs have several ratings, and each takes their median.")
+    return Labelled(labelled_table(queries, titles, splits, firsts, labels, votes), scale, generated)
+
+
+def labelled_table(
+    queries: list[str], titles: list[str], splits: np.ndarray, firsts: np.ndarray, labels: np.ndarray, votes: np.ndarray
+) -> pa.Table:
+    """The table of a ``Labelled``, from rated rows and what ``merge_ratings`` made of them."""
+    counts = votes.sum(1)
     merged = {
         "query": pa.array(queries, pa.large_string()).take(firsts),
         "title": pa.array(titles, pa.large_string()).take(firsts),
@@ -106,4 +113,4 @@ def to_labelled(
         "rater_pairs": counts * (counts - 1) // 2,
         "agreeing_pairs": (votes * (votes - 1) // 2).sum(1),
     }
-    return Labelled(pa.table(merged), scale, generated)
+    return pa.table(merged)

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
@@ -66,6 +67,10 @@ class Workdir:
         return self.root / "labels.parquet"
 
     @property
+    def queues(self) -> Path:
+        return self.root / "queues"
+
+    @property
     def reviewed(self) -> Path:
         return self.root / "reviewed"
 
@@ -103,6 +108,11 @@ class Workdir:
             if (folder / "stage.json").exists() and (stage := Stage(folder)).info.fingerprint == member.fingerprint:
                 return stage
         raise AutorelError(f"{self.root} has lost the version of {member.name} that its cascade uses. Run autorel fit.")
+
+    def trained_queries(self, cascade: Cascade) -> np.ndarray:
+        """The hashes of the queries that shaped a stage which the cascade asks."""
+        members = [cascade.stages[stage] for stage in cascade.routing.rule.path]
+        return np.concatenate([self.stage_of(member).trained_queries() for member in members])
 
     def _retired(self, name: str, fingerprint: str) -> Path:
         return self.root / "history" / "stages" / f"{name}-{fingerprint}"

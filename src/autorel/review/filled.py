@@ -1,0 +1,86 @@
+"""People's grades, read from filled queues."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from autorel.console import say
+from autorel.data.cells import texts
+from autorel.data.columns import find_column
+from autorel.data.files import File
+from autorel.data.grades import parse_label
+from autorel.data.reading import concatenate, read_batches
+from autorel.data.records import json_records
+from autorel.data.text import clean
+from autorel.errors import AutorelError
+from autorel.review.labels import places_of
+from autorel.review.queues import ID, LABEL, Queue, Register
+from autorel.review.studio import exported_labels
+from autorel.store.workdir import Workdir
+
+
+@dataclass(frozen=True)
+class Filled:
+    """``ratings`` has the places on the scale that people gave to some of the queue's rows."""
+
+    queue: Queue
+    ratings: dict[int, list[int]] = field(default_factory=dict)
+
+
+def read_filled(files: Sequence[File], workdir: Workdir, ignore: Sequence[str], encoding: str) -> list[Filled]:
+    register, ignored = Register(workdir), {parse_label(label) for label in ignore}
+    found: dict[str, Filled] = {}
+    for file in {file.digest(): file for file in files}.values():  # A copy of a file is no second opinion.
+        given = [(id, label) for id, label in _labels(file, encoding, register) if label.strip()]
+        if not given:
+            raise AutorelError(f"{file.name} has no grades yet. People put theirs under {LABEL!r}.")
+        kept = [(id, label) for id, label in given if parse_label(label) not in ignored]
+        if len(kept) < len(given):
+            say(f"Left out {len(given) - len(kept):,} ignored labels of {file.name}.")
+        by_queue = defaultdict(list)
+        for id, label in kept:
+            queue, row = register.require(id, file.name)
+            found.setdefault(queue.name, Filled(queue))
+            by_queue[queue.name].append((row, id, label))
+        for name, entries in by_queue.items():
+            _add(found[name], entries, file.name)
+    return list(found.values())
+
+
+def _add(filled: Filled, entries: list[tuple[int, str, str]], source: str) -> None:
+    rows, ids, labels = zip(*entries, strict=True)
+    fix = "Correct it, or leave it out with ignore=[…]."
+    places = places_of(labels, filled.queue.scale, lambda at: f"{source}, {ID} {ids[at]}", fix)
+    for row, place in zip(rows, places, strict=True):
+        filled.ratings.setdefault(row, []).append(place)
+
+
+def _labels(file: File, encoding: str, register: Register) -> list[tuple[str, str]]:
+    if file.format in ("json", "jsonl"):
+        records = list(json_records(file, encoding))
+        if any("data" in record for record in records):
+            return list(exported_labels(records, file.name))
+    table = concatenate(list(read_batches(file, [{ID: ""}, {LABEL: ""}], encoding)))
+    ids = texts(find_column(table, ID))
+    _refuse_slipped_ids(table, ids, register, file.name)
+    return list(zip(ids, texts(find_column(table, LABEL)), strict=True))
+
+
+def _refuse_slipped_ids(table: pa.Table, ids: list[str], register: Register, source: str) -> None:
+    """A spreadsheet may mangle a title, but only sorting some columns without the rest turns it into another row's."""
+    if (titles := find_column(table, "title")) is None:
+        return
+    known: dict[str, set[str]] = {}
+    for id, title in zip(ids, map(clean, texts(titles)), strict=True):
+        # A title with no letters may be what a spreadsheet made of its own, as 7 is of 007.
+        if (place := register.find(id)) and any(map(str.isalpha, title)):
+            queue, row = place
+            if queue.name not in known:
+                known[queue.name] = set(queue.rows["title"].to_pylist())
+            if title in known[queue.name] and title.casefold() != queue.rows["title"][row].as_py().casefold():
+                raise AutorelError(
+                    f"{source}: the {ID} {id} stands beside another row's title, so some columns were sorted "
+                    "without the rest. Undo the sort, and sort whole rows."
+                )
