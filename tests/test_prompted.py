@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -191,11 +190,8 @@ def test_bad_settings_are_refused(refusal, tmp_path, arguments, message):
     assert "sk-secret" not in error
 
 
-def test_a_real_server_gives_the_models_own_answers(tmp_path):
-    folder = save_chat_model(tmp_path / "model", digits_only=True)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+def test_a_real_server_gives_the_models_own_answers(tmp_path, unused_port):
+    folder, port = save_chat_model(tmp_path / "model", digits_only=True), unused_port
     command = [Path(sys.executable).with_name("transformers"), "serve", folder, "--host=127.0.0.1", f"--port={port}"]
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
     with (tmp_path / "log").open("w") as log:

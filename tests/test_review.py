@@ -250,7 +250,8 @@ def test_an_audit_counts_in_the_next_cascade_but_never_replaces_the_datas_label(
     send("audit.csv", "pick=random", "size=300")
     fill("audit.csv", lambda row: other(GRADES[known["label"]]))
     review("filled=audit.csv")
-    assert "Added 299 pairs from review" in autorel("cascade", f"workdir={workdir}", "device=cpu", "router=paper")
+    printed = autorel("cascade", f"workdir={workdir}", "device=cpu", "router=paper")
+    assert "Added 299 pairs from review. Left out 1 that are in the data already." in printed
     scored = pq.read_table(workdir / "stages/minilm/scores.parquet")
     assert scored["label"][: len(before)] == before["label"]
     assert 40 < len(scored) - len(before) < 150

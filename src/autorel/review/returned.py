@@ -82,11 +82,13 @@ def with_reviewed(labelled: Labelled, workdir: Workdir) -> Labelled:
         "were picked as uncertain and have held-out queries": hard & (splits != TRAIN),
         "have no title": np.array([not title for title in titles]),
     }
-    ratings, notes = np.array([[place] for _, _, place in given]), []
+    usable = ~np.any([*unused.values()], axis=0)
+    counted, notes = {keys[row] for row in np.flatnonzero(usable)}, []
     for reason, mask in unused.items():
-        if len(rows := np.flatnonzero(mask & (ratings[:, 0] >= 0))):
-            notes.append(f" Left out {len({keys[row] for row in rows}):,} that {reason}.")
-        ratings[mask] = -1
+        if pairs := {keys[row] for row in np.flatnonzero(mask)} - counted:
+            notes.append(f" Left out {len(pairs):,} that {reason}.")
+            counted |= pairs
+    ratings = np.where(usable, [place for _, _, place in given], -1)[:, None]
     added = labelled_table(queries, titles, splits, *merge_ratings(keys, ratings, len(labelled.scale)))
     say(f"Added {len(added):,} pairs from review.{''.join(notes)}")
     return replace(labelled, table=pa.concat_tables([labelled.table, added.cast(labelled.table.schema)]))
