@@ -121,8 +121,10 @@ def test_the_corrected_interval_covers_and_the_plain_one_does_not():
 
 def test_with_every_query_judged_by_people_theirs_is_the_figure(world, autorel):
     human, model, scores = world
-    save("both.csv", 200, label=human, grade=model, stage=["minilm"] * 200)
-    autorel(*BOTH, "labels=both.csv", "human=both.csv")
+    save("both.csv", 200, vote=human, grade=model, stage=["minilm"] * 200)
+    autorel(*BOTH, "labels=both.csv", "columns.label=vote")
+    assert metrics()["runs"]["new"]["ndcg"] == pytest.approx(ndcg(human, scores["new"]).mean())
+    autorel(*BOTH, "labels=both.csv", "human=both.csv", "columns.label=vote")
     run = metrics()["runs"]["new"]
     assert [run["corrected"], run["ndcg"]] == pytest.approx(
         [ndcg(each, scores["new"]).mean() for each in (human, model)]
@@ -334,13 +336,14 @@ def test_files_alone_need_no_model_library_or_work_directory(world):
 
 
 def test_the_page_shows_both_rankings_and_keeps_text_as_text(world, autorel, page_of):
-    _, model, scores = world
+    human, model, scores = world
     markup = '<img src="x"><b>{{ 1 }}</b> &amp; 椅子'
     columns = pairs(200) | {"grade": NAMES[model].ravel(), "shelf": [markup] * model.size}
     for name in ("query", "title"):
         columns[name] = [f"{markup} {text}" for text in columns[name]]
     write_table(pa.table(columns), "odd.parquet")
-    autorel(*BOTH, "labels=odd.parquet", "by=shelf")
+    save("human.csv", 60, without=["query", "title"], label=NAMES[human[:60]])
+    autorel(*BOTH, "labels=odd.parquet", "by=shelf", "human=human.csv")
     page = page_of(Path("out/report.html"))
     assert page.inner_text("h1") == metrics()["verdicts"][0]
     assert page.locator("img").count() == 0
@@ -360,5 +363,6 @@ def test_the_page_shows_both_rankings_and_keeps_text_as_text(world, autorel, pag
     assert not second.locator("li").first.is_visible()
     second.locator("summary").click()
     assert second.locator("li").first.is_visible()
+    assert page.evaluate("[...document.querySelectorAll('.wide')].every(box => box.scrollWidth <= box.clientWidth)")
     page.set_viewport_size({"width": 375, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") <= 375

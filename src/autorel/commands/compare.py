@@ -99,12 +99,11 @@ def _inputs(project: Project) -> Inputs:
     if not settings["labels"] and not settings["human"]:
         settings.refuse(["ignore", "grades"], "without labels= or human=")
     runs = sheets_of(project, "runs")
-    # Beside human=, columns.label names people's column, which annotate's output may carry too.
-    named = settings.sets("columns.label") and not settings["human"]
+    named, human = settings.sets("columns.label"), bool(settings["human"])
     inputs = Inputs(
         runs=runs,
         order=order_of(settings, runs),
-        labels=[model_ratings(sheet, ignore, named) for sheet in sheets_of(project, "labels")],
+        labels=[model_ratings(sheet, ignore, named, human) for sheet in sheets_of(project, "labels")],
         human=[human_ratings(sheet, ignore) for sheet in sheets_of(project, "human")],
         queries=sheets_of(project, "queries"),
         products=sheets_of(project, "products"),

@@ -57,9 +57,11 @@ class Ratings:
         return pc.equal(self.sheet.strings("stage"), HUMAN).to_numpy()
 
 
-def model_ratings(sheet: Sheet, ignore: Sequence[str], named: bool) -> Ratings:
+def model_ratings(sheet: Sheet, ignore: Sequence[str], named: bool, beside_human: bool = False) -> Ratings:
     """The ``grade`` of ``annotate``'s output, unless another column was ``named``; or else the label column."""
     name, label = sheet.file.name, sheet.columns.names("label")
+    # Beside people's labels the name is of their column, which annotate may have carried through.
+    named = named and not (beside_human and _annotated(sheet))
     if not sheet.holds("grade") or _is_grade(label) or (named and sheet.has("label")):
         return _ratings(sheet, label, ignore)
     if sheet.has("label"):

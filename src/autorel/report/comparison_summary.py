@@ -40,10 +40,11 @@ def conventions(metrics: dict[str, Any]) -> str:
 
 
 def savings(metrics: dict[str, Any]) -> str:
-    """The least that the model saved for any difference, or for a lone run's NDCG."""
+    """What the model saved on the differences, or on a lone run's NDCG."""
     human, what = metrics["human"], "difference" if metrics["differences"] else "NDCG"
-    saved = min(each["labels_saved"] for each in (metrics["differences"] or metrics["runs"]).values())
+    saved = sorted({each["labels_saved"] for each in (metrics["differences"] or metrics["runs"]).values()})
     given = f"People gave {human['labels']:,} labels for {human['queries']:,} queries."
-    if not saved:
+    if not saved[-1]:
         return f"{given} The model's labels saved none: people's alone give as narrow an interval for the {what}."
-    return f"{given} The model's labels saved about {saved:,} more, for an interval as narrow on the {what}."
+    count = f"{saved[0]:,}" + (f" to {saved[-1]:,}" if len(saved) > 1 else "")
+    return f"{given} The model's labels saved about {count} more, for an interval as narrow on the {what}."
