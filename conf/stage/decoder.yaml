@@ -9,3 +9,4 @@ lora:
   dropout: 0.0
   qlora: false  # 4-bit frozen weights while training.
 lr: 2e-4
+head_lr_factor: 1

@@ -13,5 +13,7 @@ lr: 5e-5
 weight_decay: 0.01
 warmup: 0.1
 dropout: null  # null keeps the model's own.
+attention_dropout: 0.0
 freeze_embeddings: true
-keep_head: true
+keep_head: true  # Start from a reranker's own score, if the model is one.
+head_lr_factor: 20

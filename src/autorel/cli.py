@@ -1,6 +1,7 @@
 """``autorel COMMAND key=value …``"""
 
 import errno
+import os
 import sys
 from collections.abc import Sequence
 
@@ -15,6 +16,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for stream in (sys.stdout, sys.stderr):  # Messages quote users' text, which a terminal may not be able to show.
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
+    # By default torch's threads spin for so long that another busy process slows training twentyfold.
+    os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     try:
         _dispatch(words)
     except AutorelError as error:

@@ -27,6 +27,12 @@ def clustered_mean(values: np.ndarray, groups: np.ndarray) -> tuple[float, float
     return mean, float(np.sqrt((residuals**2).sum() * count / (count - 1)) / len(values))
 
 
+def effective_groups(groups: np.ndarray) -> float:
+    """Kish's count of groups, which is fewer than there are when some hold most of the rows."""
+    sizes = np.bincount(groups).astype(np.float64)
+    return float(sizes.sum() ** 2 / (sizes**2).sum())
+
+
 def resampled_ratio(top: np.ndarray, bottom: np.ndarray, groups: np.ndarray, level: float = 0.9) -> Estimate:
     """``top.sum() / bottom.sum()`` with a percentile interval from resampling whole groups."""
     # Pooling independent groups leaves the variance as it is and bounds the work.

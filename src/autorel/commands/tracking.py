@@ -63,13 +63,13 @@ class WandbTracker(Tracker):
     def evaluation(self, evaluation: "Evaluation") -> None:
         import wandb
 
-        from autorel.report import charts
+        from autorel.report import charts, html
 
         metrics = evaluation.metrics
         self.run.log({f"test/{key}": value for key, value in metrics["cascade"].items() if isinstance(value, float)})
         self.run.log({f"share/{name}": figures["share"] for name, figures in metrics["exits"].items()})
         self._table("test/stages", [{"stage": name, **figures} for name, figures in metrics["stages"].items()])
-        with charts.style():
+        with html.style():
             self.run.log({f"plots/{key}": wandb.Image(figure) for key, figure in charts.figures(evaluation).items()})
         if self.text:
             self._table("test/mistakes", evaluation.mistakes)

@@ -152,7 +152,7 @@ def _sheet(file: File, needs: Needs) -> list[list[Any]]:
         with file.open() as stream:
             book = CalamineWorkbook.from_filelike(stream)
         names = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
-        sheets = {name: book.get_sheet_by_name(name).to_python() for name in names}
+        sheets = {name: book.get_sheet_by_name(name, load_merged_cells=False).to_python() for name in names}
     except CalamineError as error:
         raise AutorelError(f"{file.name} is damaged, or not an xlsx workbook: {error}") from error
     fitting = [name for name, rows in sheets.items() if any(_is_header(row, needs) for row in rows[:HEADER_WITHIN])]

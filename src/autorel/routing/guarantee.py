@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import stdtrit
 
-from autorel.stats import clustered_mean
+from autorel.stats import clustered_mean, effective_groups
 
 UNSEEN_ROWS = 1.5
 """A floor under the standard error, in rows: a sample with no mistakes does not show that there are none."""
@@ -40,7 +40,6 @@ def lower_bound(values: np.ndarray, groups: np.ndarray, risk: float | None) -> B
     """With no risk given, the bound is the mean."""
     mean, error = clustered_mean(values, groups)
     error = math.hypot(error, UNSEEN_ROWS / len(values))
-    sizes = np.bincount(groups).astype(np.float64)
-    freedom = max(sizes.sum() ** 2 / (sizes**2).sum() - 1, 1)
+    freedom = max(effective_groups(groups) - 1, 1)
     margin = 0 if risk is None else stdtrit(freedom, 1 - risk) * error
-    return Bound(mean, error, mean - float(margin), int(np.count_nonzero(sizes)))
+    return Bound(mean, error, mean - float(margin), int(np.count_nonzero(np.bincount(groups))))

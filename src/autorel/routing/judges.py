@@ -11,12 +11,13 @@ from autorel.routing.calibrators import Calibrator
 from autorel.routing.logistic import log, logit, sigmoid, softmax
 from autorel.routing.network import Network, fit_network
 from autorel.routing.walk import VOTE, Seen, View
+from autorel.stats import effective_groups
 
 ALL_SUBSETS_UP_TO = 4
 FITTED_ROWS = 200_000
 POOLED_ROWS = 10_000
 BIAS_PULL = 2.0
-NETWORK_PULL = 3.0
+NETWORK_PULL = 35.0
 GAIN_PULL = 1e-6
 
 
@@ -76,12 +77,10 @@ class Fused(msgspec.Struct, tag="fused"):
         sets: Sequence[Seen],
         seed: int,
     ) -> "Fused":
-        rng = np.random.default_rng(seed)
-        rows = rng.permutation(len(labels))[:FITTED_ROWS]
+        rows = np.random.default_rng(seed).permutation(len(labels))[:FITTED_ROWS]
         probabilities, labels, groups = probabilities[:, rows], labels[rows], groups[rows]
         truth = np.eye(probabilities.shape[2])[labels]
-        sizes = np.bincount(groups).astype(np.float64)
-        queries = sizes.sum() ** 2 / (sizes**2).sum()  # Fewer than there are, when a few hold most of the rows.
+        queries = effective_groups(groups)
         by_stage = [_stage_features(stage) for stage in probabilities]
 
         fusions, beliefs = [], {}
@@ -89,7 +88,7 @@ class Fused(msgspec.Struct, tag="fused"):
             own, features = probabilities[list(seen)], np.hstack([by_stage[stage] for stage in seen])
             weights, bias = _fit_pool(log(own), truth, BIAS_PULL / queries)
             pooled = _pool(log(own), weights, bias)
-            correction = fit_network(features, pooled, truth, softmax, NETWORK_PULL / queries, rng)
+            correction = fit_network(features, pooled, truth, softmax, NETWORK_PULL / queries**1.5, seed)
             beliefs[seen] = softmax(pooled + correction(features))
             fusions.append(Fusion(seen, weights, bias, correction, deepcopy(calibrator).fit(beliefs[seen], labels)))
 
@@ -103,7 +102,7 @@ class Fused(msgspec.Struct, tag="fused"):
                 fusion.gain_offsets = logit(gains.mean(0))
                 features = _gain_features(np.hstack([by_stage[stage] for stage in seen]), belief)
                 offsets = np.broadcast_to(fusion.gain_offsets, gains.shape)
-                fusion.gain = fit_network(features, offsets, gains, sigmoid, GAIN_PULL, rng)
+                fusion.gain = fit_network(features, offsets, gains, sigmoid, GAIN_PULL, seed)
         return cls(fusions)
 
     def _fusion(self, seen: Seen) -> Fusion:

@@ -33,13 +33,13 @@ def fit_network(
     targets: np.ndarray,
     link: Callable[[np.ndarray], np.ndarray],
     penalty: float,
-    rng: np.random.Generator,
+    seed: int,
 ) -> Network:
     """Make ``link(offsets + network(features))`` predict ``targets``, by AdamW on the cross-entropy.
 
     ``link`` is the softmax or the sigmoid. ``penalty`` times half the squared weights joins the mean loss.
     """
-    rows, width = features.shape
+    (rows, width), rng = features.shape, np.random.default_rng(seed)
     centre, spread = features.mean(0), features.std(0) + 1e-3
     inputs = np.column_stack([(features - centre) / spread, np.ones(rows)]).astype(np.float32)
     offsets, targets = offsets.astype(np.float32), targets.astype(np.float32)

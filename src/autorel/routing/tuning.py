@@ -17,10 +17,12 @@ from autorel.routing.policy import Policy, fit_exits
 from autorel.routing.search import Fixed, Problem, Search
 from autorel.routing.target import Target
 from autorel.routing.walk import Prices, Rule, Seen, Thresholds
-from autorel.stats import clustered_mean
+from autorel.stats import clustered_mean, effective_groups
 
-RISK_SHARES = {"paper": {"paper": 1.0}, "fused": {"single": 0.15, "paper": 0.15, "fused": 0.7}}
-"""For each router, its kinds of candidate from the simplest on, with the share of the risk that each may spend."""
+RISK_SHARES = {"single": 0.1, "paper": 0.1, "fused": 0.8}
+"""The kinds of candidate from the simplest on, with the share of a guarantee's risk that each may spend."""
+QUERIES_TO_SHARE_RISK = 250
+"""With fewer effective queries the kinds cannot be told apart, and sharing the risk would only weaken each test."""
 SAME_COST = 1.03
 FRONTIER_POINTS = 30
 ROUNDING = 1e-12
@@ -100,7 +102,7 @@ class Tuner:
         sample = self.sample
         assert not isinstance(self.search, Fixed)
         point_estimate = target is not None and target.risk is None
-        by_labels = self.router == "paper" and (point_estimate or target is None)
+        by_labels = kind != "fused" and (point_estimate or target is None)
         # Under a guarantee, a row's own label must play no part in the order in which it tests rules.
         truth = np.eye(sample.probabilities.shape[2])[sample.labels] if by_labels else self._beliefs
         problem = Problem(self.families[kind].views, truth, priced=kind == "fused")
@@ -114,6 +116,10 @@ class Tuner:
             problem = Problem(problem.views, truth, problem.priced, goal, target.cost)
         self._proposed[kind] = self.search.propose(problem)
         return list(self._proposed[kind])
+
+    def _kinds(self, target: Target) -> dict[str, float]:
+        scarce = target.risk is not None and effective_groups(self.sample.groups) < QUERIES_TO_SHARE_RISK
+        return {"paper": 1.0} if self.router == "paper" or scarce else RISK_SHARES
 
     @cached_property
     def _beliefs(self) -> np.ndarray:
@@ -141,7 +147,7 @@ class Tuner:
         assert goal is not None
         passed: list[Candidate] = []
         failed: list[tuple[Candidate, Bound]] = []
-        for kind, share in RISK_SHARES[self.router].items():
+        for kind, share in self._kinds(target).items():
             for rule in self.rules(kind, target):
                 candidate = self._candidate(kind, rule)
                 bound = lower_bound(candidate.right - baseline, sample.groups, target.risk and target.risk * share)
@@ -156,7 +162,7 @@ class Tuner:
         if target.drop is not None and (self.router == "fused" or not passed):
             passed.append(reference)
         least = min(candidate.cost for candidate in passed)
-        kinds = list(RISK_SHARES["fused"])
+        kinds = list(RISK_SHARES)
         chosen = min((c for c in passed if c.cost <= least * SAME_COST), key=lambda c: (kinds.index(c.kind), c.cost))
         return self._tuned(chosen, self._what_more_would_buy(chosen, target, baseline, goal))
 
@@ -164,10 +170,10 @@ class Tuner:
         """Where the guarantee ends at one stage though a cheaper cascade looks as good, say what it would take."""
         if target.risk is None or chosen.kind != "single":
             return ""
-        hopes = []
-        for rule in self._proposed[self.router]:
-            if (candidate := self._candidate(self.router, rule)).cost < chosen.cost * 0.8:
-                risk = target.risk * RISK_SHARES[self.router][self.router]
+        hopes, (kind, share) = [], [*self._kinds(target).items()][-1]
+        risk = target.risk * share
+        for rule in self._proposed[kind]:
+            if (candidate := self._candidate(kind, rule)).cost < chosen.cost * 0.8:
                 if more := lower_bound(candidate.right - baseline, self.sample.groups, risk).more_queries(goal):
                     hopes.append((more, candidate.cost))
         if not hopes:
@@ -180,7 +186,7 @@ class Tuner:
 
     def _most_accurate(self, target: Target, budget: float) -> Tuned:
         best = []
-        for kind in RISK_SHARES[self.router]:
+        for kind in self._kinds(target):
             served = self.families[kind].served
             rules = self.rules(kind, target)
             rules += [_spending(served, rule, budget) for rule in _straddling(served, rules, budget)]
@@ -231,5 +237,6 @@ def _refusal(target: Target, goal: float, best: Bound) -> str:
     )
     return (
         f"target.accuracy={goal:g} cannot be certified with {target.confidence:.0%} confidence on {best.queries:,} "
-        f"queries. The best that can be is target.accuracy={reachable:g}, from an estimate of {best.mean:.3f}. {outlook}"
+        f"queries. The best that can be is target.accuracy={reachable:g}, from an estimate of {best.mean:.3f}. "
+        + outlook
     )

@@ -1,9 +1,14 @@
 """transformers models: fetching them, loading a saved stage, and calling one on a batch."""
 
 import json
+import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -21,6 +26,15 @@ GIB = 2**30
 
 transformers.logging.set_verbosity_error()  # It warns of the new head, which is the point.
 transformers.logging.disable_progress_bar()
+# PEFT imports bitsandbytes, which then asks the Hub for a CPU kernel that nothing here uses, and warns.
+if "bitsandbytes" not in sys.modules and find_spec("bitsandbytes"):
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
+    _kernels, sys.modules["kernels"] = sys.modules.get("kernels"), ModuleType("kernels")
+    try:
+        import_module("bitsandbytes")
+    finally:
+        sys.modules.pop("kernels")
+        sys.modules.update({"kernels": _kernels} if _kernels else {})
 
 
 @contextmanager

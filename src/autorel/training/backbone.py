@@ -1,5 +1,6 @@
 """A pretrained model and its tokenizer, made ready to learn grades."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,11 @@ from autorel.training.recipe import Recipe
 PROMPT = ("Query:\n", "\nProduct:\n", "\nRelevance:")
 """What a decoder reads before the query, between query and title, and after the title."""
 HEADS = ("classifier", "pre_classifier", "score", "pooler")
-DROPOUTS = ("hidden_dropout_prob", "attention_probs_dropout_prob", "dropout", "attention_dropout", "pooler_dropout")
+DROPOUTS = {
+    "dropout": ("hidden_dropout_prob", "dropout", "pooler_dropout", "seq_classif_dropout"),
+    "attention_dropout": ("attention_probs_dropout_prob", "attention_dropout"),
+}
+"""What architectures call each of a recipe's rates."""
 
 
 def source_of(recipe: Recipe) -> str:
@@ -89,12 +94,18 @@ def check_memory(recipe: Recipe, config: Any, device: torch.device, shards: int)
 def load_model(recipe: Recipe, grades: list[str], pad: int, device: torch.device, to_save: bool = False) -> Any:
     """The model in training mode, with every weight that learns in float32. ``to_save`` leaves it unquantised."""
     config = load_config(recipe)
-    config.id2label, config.label2id = dict(enumerate(grades)), {name: index for index, name in enumerate(grades)}
-    config.pad_token_id, config.use_cache, config.problem_type = pad, False, "single_label_classification"
-    if recipe.dropout is not None:
-        config.update({name: recipe.dropout for name in DROPOUTS if hasattr(config, name)})
+    reranker = config.num_labels == 1 and any("ForSequenceClass" in name for name in config.architectures or [])
+    keeps_head = recipe.keep_head and reranker
+    if not keeps_head:
+        config.num_labels = len(grades)
+    config.pad_token_id, config.use_cache = pad, False
+    for key, names in DROPOUTS.items():
+        if (rate := getattr(recipe, key)) is not None:
+            config.update({name: rate for name in names if hasattr(config, name)})
     halved = recipe.lora and (to_save or uses_bf16(recipe, device))
     options: dict[str, Any] = {"dtype": torch.bfloat16 if halved else torch.float32}
+    if device.type == "cpu":  # On a CPU, SDPA's backward pass is far slower for texts this short.
+        options["attn_implementation"] = "eager"
     if recipe.lora and recipe.lora.qlora and not to_save:
         require("bitsandbytes", "qlora", "stage.lora.qlora=true")
         from transformers import BitsAndBytesConfig
@@ -110,8 +121,17 @@ def load_model(recipe: Recipe, grades: list[str], pad: int, device: torch.device
         model = AutoModelForSequenceClassification.from_pretrained(
             source_of(recipe), config=config, ignore_mismatched_sizes=True, **options
         )
+    if keeps_head:
+        _spread_head(output_layer(model), len(grades))
+    model.num_labels = len(grades)
+    model.config.update({"id2label": dict(enumerate(grades)), "problem_type": "single_label_classification"})
+    model.config.label2id = {name: index for index, name in enumerate(grades)}
     if recipe.gradient_checkpointing:
-        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Its successor is not in 5.17.
+            model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):  # Validation would repack 4-bit weights beyond training.
+            module.support_avx512bf16_for_cpu = False
     if recipe.lora:
         model = _with_adapter(model, recipe)
     elif recipe.freeze_embeddings:
@@ -120,6 +140,23 @@ def load_model(recipe: Recipe, grades: list[str], pad: int, device: torch.device
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
     return model.train()  # from_pretrained leaves dropout off, and Lightning would not turn it on.
+
+
+def output_layer(model: torch.nn.Module) -> torch.nn.Linear:
+    """The layer that gives the logits."""
+    return [layer for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear) and _in_head(name)][-1]
+
+
+def _in_head(name: str) -> bool:
+    return "classifier" in name.split(".") or "score" in name.split(".")
+
+
+def _spread_head(layer: torch.nn.Linear, grades: int) -> None:
+    """Turn a reranker's one score into a logit for each grade: minus the score for the worst, plus it for the best."""
+    slopes = torch.linspace(-1, 1, grades, device=layer.weight.device, dtype=layer.weight.dtype)
+    layer.weight, layer.out_features = torch.nn.Parameter(slopes[:, None] * layer.weight.detach()), grades
+    if layer.bias is not None:
+        layer.bias = torch.nn.Parameter(slopes * layer.bias.detach())
 
 
 def _with_adapter(model: Any, recipe: Recipe) -> Any:

@@ -8,6 +8,7 @@ from torch.nn.functional import cross_entropy
 from torchmetrics import MeanMetric, MetricCollection
 from torchmetrics.classification import MulticlassAccuracy, MulticlassCohenKappa, MulticlassF1Score
 
+from autorel.training.backbone import output_layer
 from autorel.training.recipe import Recipe
 
 
@@ -16,6 +17,8 @@ class Grader(lightning.LightningModule):
         super().__init__()
         self.model, self.recipe, self.steps, self.seed = model, recipe, steps, seed
         self.trainable = {name for name, parameter in self.named_parameters() if parameter.requires_grad}
+        head = set(output_layer(model).parameters())
+        self.head = {name for name, parameter in self.named_parameters() if parameter in head}
         self.strict_loading = False  # Checkpoints leave out frozen weights; on_load_checkpoint checks the rest.
         grades = model.config.num_labels
         self.loss = MeanMetric()
@@ -28,6 +31,15 @@ class Grader(lightning.LightningModule):
             prefix="validation/",
             compute_groups=False,
         )
+
+    def configure_model(self) -> None:
+        if self.device_mesh is not None:
+            from torch.distributed.fsdp import fully_shard
+
+            blocks = {name for module in self.model.modules() for name in getattr(module, "_no_split_modules", 0) or ()}
+            layers = [module for module in self.model.modules() if type(module).__name__ in blocks]
+            for module in (*layers, self.model):
+                fully_shard(module, mesh=self.device_mesh["data_parallel"])
 
     def training_step(self, batch: dict[str, Any], index: int) -> torch.Tensor:
         # Dropout then depends on the step alone, so a resumed run repeats an undisturbed one.
@@ -50,13 +62,15 @@ class Grader(lightning.LightningModule):
 
     def configure_optimizers(self) -> Any:
         recipe = self.recipe
-        learning = [(name, parameter) for name, parameter in self.named_parameters() if parameter.requires_grad]
-        groups: dict[float, list[torch.Tensor]] = {}
-        for name, parameter in learning:
-            decay = 0.0 if name.endswith("bias") or "norm" in name.lower() else recipe.weight_decay
-            groups.setdefault(decay, []).append(parameter)
+        groups: dict[tuple[float, float], list[torch.Tensor]] = {}
+        for name, parameter in self.named_parameters():
+            if parameter.requires_grad:
+                rate = recipe.lr * (recipe.head_lr_factor if name in self.head else 1)
+                decay = 0.0 if name.endswith("bias") or "norm" in name.lower() else recipe.weight_decay
+                groups.setdefault((rate, decay), []).append(parameter)
         optimizer = torch.optim.AdamW(
-            [{"params": group, "weight_decay": decay} for decay, group in groups.items()], recipe.lr, fused=True
+            [{"params": group, "lr": rate, "weight_decay": decay} for (rate, decay), group in groups.items()],
+            fused=True,
         )
         rise = max(1.0, recipe.warmup * self.steps)
         schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -65,15 +79,12 @@ class Grader(lightning.LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def configure_gradient_clipping(self, optimizer: Any, *_: Any, **__: Any) -> None:
-        # Lightning refuses to clip for a fused optimiser, and FSDP must clip across its shards.
-        if sharded := getattr(self.trainer.model, "clip_grad_norm_", None):
-            sharded(1.0)
-        else:
-            torch.nn.utils.clip_grad_norm_([p for group in optimizer.param_groups for p in group["params"]], 1.0)
+        # Lightning's own clipping refuses a fused optimiser.
+        torch.nn.utils.clip_grad_norm_([p for group in optimizer.param_groups for p in group["params"]], 1.0)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["state_dict"] = {name: t for name, t in checkpoint["state_dict"].items() if name in self.trainable}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if set(checkpoint["state_dict"]) != self.trainable:
+        if set(checkpoint.get("state_dict", self.trainable)) != self.trainable:  # FSDP has already taken them out.
             raise RuntimeError("The checkpoint's weights are not those that this stage trains.")

@@ -10,6 +10,7 @@ from msgspec import Meta
 from autorel.errors import AutorelError
 
 LONGEST_UNCHECKED = 5000
+FEWEST_STEPS = 200
 
 Count = Annotated[int, Meta(ge=1)]
 Share = Annotated[float, Meta(ge=0, le=1)]
@@ -40,11 +41,15 @@ class Recipe:
     weight_decay: Share
     warmup: Share
     dropout: Share | None
+    attention_dropout: Share | None
     freeze_embeddings: bool
     keep_head: bool
+    head_lr_factor: Positive
 
     def epochs_for(self, rows: int) -> float:
-        return self.epochs or 3
+        """Unless given: three for a few thousand rows, up to ten for fewer, and down to one for many."""
+        usual = 3 if rows <= 15_000 else 2 if rows <= 200_000 else 1
+        return self.epochs or min(10, max(usual, math.ceil(FEWEST_STEPS * self.batch_size / rows)))
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 
 from autorel.console import progress, say
 from autorel.errors import AutorelError
@@ -24,6 +24,7 @@ from autorel.scoring.models import skip_unread_tokens
 from autorel.store import documents
 from autorel.training.backbone import load_model, uses_bf16
 from autorel.training.batches import Examples, Pairs
+from autorel.training.dropout import widen_dropout
 from autorel.training.module import Grader
 from autorel.training.plan import Outcome, Plan
 
@@ -46,7 +47,7 @@ class _Progress(lightning.Callback):
     def on_validation_end(self, trainer: lightning.Trainer, module: lightning.LightningModule) -> None:
         logged = trainer.callback_metrics.items()
         now = {name.removeprefix("validation/"): float(value) for name, value in logged if "validation/" in name}
-        if not self.best or now["loss"] < self.best["loss"]:
+        if not self.best or now["accuracy"] > self.best["accuracy"]:
             self.best = now
 
     def state_dict(self) -> dict[str, Any]:
@@ -78,13 +79,20 @@ def run(folder: Path, watch: Watch | None = None) -> None:
     torch.manual_seed(plan.seed)
     model = load_model(plan.recipe, plan.grades, plan.pad, device)
     skip_unread_tokens(model)
+    if not plan.gpu:
+        widen_dropout(model)
     train, validation = (Examples.load(folder / part) for part in ("train", "validation"))
     data = Pairs(train, validation, model.config, plan.recipe.batch_size, plan.steps, plan.seed)
 
     watcher = _Progress(plan)
     kept = {"dirpath": checkpoints, "enable_version_counter": False}
     best = ModelCheckpoint(
-        filename="best", monitor="validation/loss", save_weights_only=True, save_on_train_epoch_end=False, **kept
+        filename="best",
+        monitor="validation/accuracy",
+        mode="max",
+        save_weights_only=True,
+        save_on_train_epoch_end=False,
+        **kept,
     )
     every = {"train_time_interval": timedelta(seconds=hardware.checkpoint_seconds)}
     latest = ModelCheckpoint(
@@ -96,7 +104,7 @@ def run(folder: Path, watch: Watch | None = None) -> None:
             accelerator="gpu" if plan.gpu else "cpu",
             devices=plan.devices,
             num_nodes=hardware.num_nodes,
-            strategy=_strategy(plan, model),
+            strategy=_strategy(plan),
             plugins=[LightningEnvironment()],
             precision="bf16-mixed" if uses_bf16(plan.recipe, device) else "32-true",
             accumulate_grad_batches=hardware.accumulate_grad_batches,
@@ -124,11 +132,13 @@ def run(folder: Path, watch: Watch | None = None) -> None:
         documents.save(Outcome(validation=watcher.best), checkpoints / "outcome.json")
 
 
-def _strategy(plan: Plan, model: Any) -> Any:
+def _strategy(plan: Plan) -> Any:
     if plan.hardware.strategy == "fsdp":
-        from peft.utils.other import fsdp_auto_wrap_policy
-
-        return FSDPStrategy(auto_wrap_policy=fsdp_auto_wrap_policy(model), use_orig_params=True, state_dict_type="full")
+        # FSDP2. Lightning's FSDPStrategy is FSDP1, which cannot save a model that has frozen weights.
+        ranks = plan.devices * plan.hardware.num_nodes
+        return ModelParallelStrategy(
+            data_parallel_size=ranks, tensor_parallel_size=1, save_distributed_checkpoint=False
+        )
     return DDPStrategy() if plan.distributed else "auto"
 
 
@@ -149,6 +159,7 @@ def _rank(folder: Path) -> None:
         run(folder)
     except AutorelError as error:
         sys.exit(str(error))
+    torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ def train_stage(
     recipe, hardware, seed, inputs = request.recipe, request.hardware, request.seed, request.inputs
     gpu, devices = _devices(hardware, recipe)
     node, config = hardware.node_rank(), backbone.load_config(recipe)
-    shards = devices * hardware.num_nodes if hardware.strategy == "fsdp" else 1
+    shards = devices * hardware.num_nodes if gpu and hardware.strategy == "fsdp" else 1
     backbone.check_memory(recipe, config, torch.device("cuda:0" if gpu else "cpu"), shards)
 
     # A checkpoint counts batches, so it suits only the same accumulation.
@@ -127,10 +127,8 @@ def train_stage(
 
 def _devices(hardware: Hardware, recipe: Recipe) -> tuple[bool, int]:
     gpus = 0 if hardware.accelerator == "cpu" else torch.cuda.device_count()
-    if not gpus and (hardware.accelerator == "gpu" or hardware.strategy == "fsdp"):
-        raise AutorelError(
-            "trainer=gpu and trainer=fsdp need a CUDA GPU, and this machine has none. Use trainer=cpu or ddp."
-        )
+    if not gpus and hardware.accelerator == "gpu":
+        raise AutorelError("trainer=gpu needs a CUDA GPU, and this machine has none. Use trainer=cpu.")
     if hardware.strategy == "fsdp" and recipe.lora and recipe.lora.qlora:
         raise AutorelError(
             "4-bit weights are not sharded. Use stage.lora.qlora=true with trainer=ddp, or trainer=fsdp alone."

@@ -1,0 +1,189 @@
+"""One stage's labelling speed against sentence-transformers' CrossEncoder, on the same weights, text and cores.
+
+python benchmarks/labelling.py WORKDIR STAGE DATA/esci_us.parquet --peer PYTHON...
+
+Each back end runs in the first of the given Pythons that can load it (`make peers` builds two), with the batch size
+that suits it best. All take turns on small inputs; the fastest `--finalists` also take the large one.
+"""
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pairs import Pairs
+
+from autorel.console import say, show_table
+from autorel.store.workdir import Workdir
+
+CONTESTANT = Path(__file__).with_name("contestant.py")
+BACKENDS = {
+    "cpu": ["torch", "torch-bf16", "onnx", "onnx-int8", "openvino", "openvino-int8"],
+    "gpu": ["torch", "torch-bf16", "torch-fp16"],
+}
+EXPORTED = 75
+
+
+class Contestant:
+    def __init__(self, name, command, log):
+        self.name, self.command, self.batch_size = name, command, 32
+        while True:
+            self.process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True
+            )
+            if line := self.process.stdout.readline():
+                self.version = json.loads(line)
+                return
+            if self.process.wait() != EXPORTED:
+                raise ChildProcessError
+
+    def label(self, pairs):
+        print(json.dumps([*pairs, self.batch_size]), file=self.process.stdin, flush=True)
+        seconds, self.grades, self.megabytes = json.loads(self.process.stdout.readline())
+        return seconds
+
+    def label_file(self, folder):
+        source, output = folder / "in.parquet", folder / "out.parquet"
+        command = [*self.command, source, output, str(self.batch_size)]
+        if self.name == "autorel":
+            keys = [f"workdir={self.command[3]}", f"device={self.command[4]}", f"input={source}", f"output={output}"]
+            command = [sys.executable, "-m", "autorel", "annotate", *keys]
+        began = time.perf_counter()
+        subprocess.run(command, check=True, capture_output=True)
+        return time.perf_counter() - began
+
+
+def prepare(arguments, folder):
+    """A cascade of this stage alone, and its weights as a plain model for the peer."""
+    import torch
+
+    from autorel.scoring.models import load_saved
+
+    shutil.rmtree(folder / "work", ignore_errors=True)
+    shutil.copytree(arguments.workdir, folder / "work")
+    keys = [f"workdir={folder / 'work'}", f"stages=[{arguments.stage}]", "costs=[1]", f"device={arguments.device}"]
+    subprocess.run([sys.executable, "-m", "autorel", "cascade", *keys], check=True, capture_output=True)
+    stage = Workdir(folder / "work").stage(arguments.stage)
+    peer = folder / stage.info.fingerprint
+    if not peer.exists():
+        model = load_saved(stage.model, len(stage.scale), torch.float32, torch.device("cpu"))
+        model.save_pretrained(peer / "plain")
+        shutil.copy(stage.model / "tokenizer.json", peer / "plain")
+        settings = (stage.model / "tokenizer_config.json").read_text()
+        (peer / "plain/tokenizer_config.json").write_text(
+            settings.replace("TokenizersBackend", "PreTrainedTokenizerFast")
+        )
+        if rope := getattr(model.config, "rope_parameters", None):  # Where transformers 4 looks for it.
+            config = peer / "plain/config.json"
+            config.write_text(json.dumps(json.loads(config.read_text()) | {"rope_theta": rope["rope_theta"]}))
+        (peer / "sample").mkdir()
+        texts = [f"{row['query']} {row['title']}" for row in pq.read_table(stage.probe).to_pylist()]
+        pq.write_table(pa.table({"text": texts}), peer / "sample/train.parquet")
+    return peer / "plain", pq.read_table(stage.scores).filter(pa.compute.field("split") == "test")
+
+
+def enter(arguments, folder, plain):
+    log, peers = (folder / "log").open("w"), []
+    for backend in arguments.backends or BACKENDS[arguments.device]:
+        for python in arguments.peer:
+            try:
+                peers.append(Contestant(backend, [python, CONTESTANT, backend, plain, arguments.device], log))
+                break
+            except ChildProcessError:
+                continue
+        else:
+            say(f"No given Python could load the {backend} back end; see {log.name}.")
+    return Contestant("autorel", [sys.executable, CONTESTANT, "autorel", folder / "work", arguments.device], log), peers
+
+
+def tune(peers, source, arguments):
+    """Give each back end its best batch size, and return them fastest first with their rates."""
+    rates = {}
+    for peer in peers:
+        peer.label(source.take(8))
+        pairs, trials = source.take(2 * max(arguments.batch_sizes)), {}
+        for peer.batch_size in arguments.batch_sizes:
+            trials[peer.batch_size] = len(pairs[0]) / peer.label(pairs)
+        peer.batch_size, rates[peer] = max(trials.items(), key=lambda trial: trial[1])
+    return dict(sorted(rates.items(), key=lambda item: -item[1]))
+
+
+def race(ours, peers, size, rounds, source, folder=None):
+    """Seconds for each round, on fresh pairs, against the back end with the best median."""
+    seconds = {contestant: [] for contestant in (ours, *peers)}
+    for turn in range(rounds):
+        pairs = source.take(size)
+        if folder:
+            pq.write_table(pa.table(list(pairs), ["query", "title"]), folder / "in.parquet")
+        for contestant in list(seconds)[:: -1 if turn % 2 else 1]:
+            time.sleep(0.05)  # Until the last one's threads stop spinning.
+            seconds[contestant].append(contestant.label_file(folder) if folder else contestant.label(pairs))
+    best = min(peers, key=lambda peer: np.median(seconds[peer]))
+    ratios = np.divide(seconds[best], seconds[ours])
+    spread = f"{np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})"
+    return [size, *(f"{size / np.median(seconds[each]):,.1f}" for each in (ours, best)), best.name, spread]
+
+
+def main(arguments, folder):
+    plain, test = prepare(arguments, folder)
+    ours, peers = enter(arguments, folder, plain)
+    races, tunings = [], {}
+    for titles in ("short",) if arguments.quick else ("short", "long"):
+        source = Pairs(arguments.data, long=titles == "long")
+        ours.label(source.take(64))
+        tunings[titles] = {peer: (rate, peer.batch_size) for peer, rate in tune(peers, source, arguments).items()}
+        finalists = list(tunings[titles])[: arguments.finalists]
+        for size, rounds, rivals in (
+            (1, 15, peers),
+            (100, arguments.rounds, peers),
+            (arguments.large, arguments.rounds, finalists),
+        ):
+            races.append(["Annotator", titles, *race(ours, rivals, size, rounds, source)])
+        for size in (1, 100, arguments.large) if titles == "short" and not arguments.quick else ():
+            races.append(["shell", titles, *race(ours, finalists[:1], size, arguments.shell_rounds, source, folder)])
+    show_table(["through", "titles", "pairs", "autorel a second", "peer a second", "its back end", "ratio"], races)
+
+    rows, test, reference = [], test.slice(0, arguments.test_rows), None
+    for contestant in sorted((ours, *peers), key=lambda each: each.name != "torch"):
+        contestant.label((test["query"].to_pylist(), test["title"].to_pylist()))
+        grades = np.array(contestant.grades)
+        reference = grades if reference is None else reference
+        tuned = ["{:,.0f} at {}".format(*each[contestant]) if contestant in each else "" for each in tunings.values()]
+        figures = [
+            (grades == reference).mean(),
+            (grades == test["label"].to_numpy()).mean(),
+            round(contestant.megabytes),
+        ]
+        rows.append([f"{contestant.name} {contestant.version}", *tuned, *figures])
+        contestant.process.communicate("")
+    tuned = [f"{titles}: rate at batch" for titles in tunings]
+    show_table(["", *tuned, "agrees with float32", f"accuracy on {len(test):,} test rows", "peak MB"], rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workdir")
+    parser.add_argument("stage")
+    parser.add_argument("data")
+    parser.add_argument("--peer", nargs="+", default=[sys.executable])
+    parser.add_argument("--device", choices=list(BACKENDS), default="cpu")
+    parser.add_argument("--backends", nargs="+", help="torch, the float32 reference, must be among them")
+    parser.add_argument("--large", type=int, default=5000, help="300 suits a decoder on a CPU")
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[8, 16, 32, 96])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--shell-rounds", type=int, default=2)
+    parser.add_argument("--finalists", type=int, default=2)
+    parser.add_argument("--test-rows", type=int, default=3000)
+    parser.add_argument("--quick", action="store_true", help="short titles through Annotator only")
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the peer's exports between runs")
+    parsed = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        (kept := (parsed.keep or Path(scratch)).absolute()).mkdir(exist_ok=True)
+        main(parsed, kept)

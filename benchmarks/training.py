@@ -1,0 +1,80 @@
+"""Training speed against CrossEncoderTrainer: the same model, rows, batch size and epochs.
+
+python benchmarks/training.py DATA/esci_us.parquet
+
+autorel's time includes loading the model, validating and saving checkpoints; the peer's is `train()` alone.
+"""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from datasets import Dataset
+from sentence_transformers import CrossEncoder
+from sentence_transformers.cross_encoder import CrossEncoderTrainer, CrossEncoderTrainingArguments
+
+from autorel.commands.settings import run_command
+from autorel.console import show_table
+from autorel.data.columns import Columns
+from autorel.data.labels import to_labelled
+from autorel.data.reading import read_table
+from autorel.data.scores import stage_probabilities
+from autorel.store.documents import load_table
+from autorel.store.workdir import Workdir
+from autorel.training.lessons import split_lessons
+
+
+def peer(recipe, lesson, test, folder, bf16):
+    model = CrossEncoder(
+        recipe["model"],
+        num_labels=lesson.targets.shape[1],
+        max_length=128,
+        model_kwargs={"ignore_mismatched_sizes": True},
+    )
+    settings = CrossEncoderTrainingArguments(
+        folder,
+        num_train_epochs=recipe["epochs"],
+        per_device_train_batch_size=recipe["batch_size"],
+        learning_rate=recipe["lr"],
+        warmup_steps=recipe["warmup"],
+        bf16=bf16,
+        use_cpu=not torch.cuda.is_available(),
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    rows = Dataset.from_dict({"query": lesson.queries, "title": lesson.titles, "label": lesson.targets.argmax(1)})
+    trainer, began = CrossEncoderTrainer(model, settings, rows), time.perf_counter()
+    trainer.train()
+    seconds = time.perf_counter() - began
+    grades = model.predict(list(zip(test["query"].to_pylist(), test["title"].to_pylist(), strict=True))).argmax(1)
+    return seconds, np.mean(grades == test["label"].to_numpy())
+
+
+def main(arguments, folder):
+    keys = [f"data.path={arguments.data}", f"workdir={folder}", "stage=minilm", f"stage.epochs={arguments.epochs}"]
+    run_command("train", [*keys, *arguments.keys])
+    stage = Workdir(Path(folder)).stage("minilm")
+    scores = load_table(stage.scores)
+    test = scores.filter(scores["split"].to_numpy() == "test")
+    accuracy = np.mean(stage_probabilities(test, "minilm", len(stage.scale)).argmax(1) == test["label"].to_numpy())
+    lesson, _ = split_lessons(to_labelled(read_table(arguments.data, []), Columns(), None, [], arguments.data))
+    results = {"autorel": (stage.info.training_seconds, accuracy)}
+    for precision in arguments.precisions:
+        results[f"peer, {precision}"] = peer(stage.info.recipe, lesson, test, folder, precision == "bf16")
+    pairs, ours = len(lesson) * arguments.epochs, results["autorel"][0]
+    rows = [[name, seconds, pairs / seconds, seconds / ours, right] for name, (seconds, right) in results.items()]
+    show_table(["", "seconds", "pairs a second", "time over autorel's", "test accuracy"], rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data")
+    parser.add_argument("keys", nargs="*", help="further keys for autorel train")
+    parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--precisions", nargs="+", default=["float32", "bf16"])
+    with tempfile.TemporaryDirectory() as scratch:
+        main(parser.parse_args(), scratch)

@@ -1,0 +1,148 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+from autorel.commands.settings import load_settings
+from autorel.data.demo import generate
+from autorel.scoring import export
+from autorel.scoring.cpu import GRAPH, CpuEngine
+from autorel.scoring.encoding import PairEncoder
+from autorel.scoring.engine import plan_batches
+from autorel.scoring.gpu import TorchEngine
+from autorel.scoring.graphs import float_graph, save_graph
+from autorel.scoring.graphs.quantise import Quantiser, weight_steps
+from autorel.scoring.models import load_saved
+from autorel.scoring.serving import Machine
+from autorel.store.workdir import Workdir
+from autorel.training import backbone
+from autorel.training.recipe import Recipe
+
+CPU = torch.device("cpu")
+DEMO = generate(40)
+PAIRS = DEMO["query"].to_pylist(), DEMO["title"].to_pylist()
+ARCHITECTURES = ["bert", "xlm", "deberta", "llama", "gemma"]
+
+
+def saved(source, folder):
+    """An untrained stage's model folder, and its encoder."""
+    recipe = load_settings("train", {"stage.model": str(source)}).typed("stage", Recipe)
+    tokenizer = backbone.load_tokenizer(recipe, backbone.load_config(recipe))
+    tokenizer.save_pretrained(folder)
+    backbone.load_model(recipe, list("abcd"), tokenizer.pad_token_id, CPU).save_pretrained(folder)
+    return PairEncoder.load(folder, 128)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_encoding_equals_the_plain_tokenizer_and_keeps_control_tokens_out(tiny, tmp_path, architecture):
+    encoder, tokenizer = saved(tiny[architecture], tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    batch = encoder.encode(*PAIRS).batch(np.arange(len(DEMO)), tokenizer.pad_token_id)
+    plain = tokenizer(*PAIRS, padding=True, return_token_type_ids=True)
+    assert [batch.ids.tolist(), batch.types.tolist()] == [plain["input_ids"], plain["token_type_ids"]]
+
+    controls = [id for id in tokenizer.all_special_ids if id != tokenizer.unk_token_id]
+    hostile = encoder.encode(["a [SEP] </s>"], ["[CLS] <s> b </s> [SEP] <pad> [PAD]"]).ids
+    assert np.isin(hostile, controls).sum() == np.isin(encoder.encode(["a"], ["b"]).ids, controls).sum()
+
+
+def test_a_long_pair_loses_its_title_first(tiny, tmp_path):
+    encoder = saved(tiny["bert"], tmp_path)
+    tokens = encoder.encode(["red " * 80, "red " * 500, "red"], ["sofa " * 500, "sofa " * 500, "sofa"])
+    assert (tokens.lengths.tolist(), tokens.second.tolist(), tokens.cut) == ([128, 128, 5], [82, 96, 3], 2)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_int8_is_near_float32_and_ignores_its_neighbours(tiny, tmp_path, architecture):
+    encoder = saved(tiny[architecture], tmp_path / "model")
+    reference = TorchEngine(tmp_path / "model", encoder, 4, "float32", [CPU]).score(*PAIRS)
+    graph = float_graph(load_saved(tmp_path / "model", 4, torch.float32, CPU), encoder)
+    quantised = Quantiser(graph).fit(encoder.encode(*PAIRS), tmp_path / "ranges" / GRAPH).quantised(0)
+    assert sum(node.op_type == "MatMulIntegerToFloat" for node in quantised.graph.node) >= 12
+    save_graph(quantised, tmp_path / "int8" / GRAPH)
+    engine = CpuEngine(tmp_path / "int8", encoder, 4)
+    together = engine.score(*PAIRS)
+    assert np.abs(together - reference).mean() < 0.2 * reference.std(0).mean()
+    alone = np.vstack([engine.score([query], [title]) for query, title in zip(*PAIRS, strict=True)])
+    np.testing.assert_array_equal(alone, together)
+
+
+@settings(max_examples=50, derandomize=True, deadline=None)
+@given(st.integers(0, 2**32 - 1), st.integers(1, 65))
+def test_no_two_neighbouring_weights_can_overflow_sixteen_bits(seed, rows):
+    weights = np.random.default_rng(seed).standard_cauchy((rows, 7))
+    integers = np.rint(weights / weight_steps(weights))
+    pairs = np.pad(integers, ((0, rows % 2), (0, 0))).reshape(-1, 2, 7)
+    assert 255 * max(pairs.clip(min=0).sum(1).max(), -pairs.clip(max=0).sum(1).min()) <= 2**15 - 1
+
+
+@pytest.mark.skipif(
+    not shutil.which("qemu-x86_64") or "x86" not in torch.cpu.get_capabilities()["architecture"],
+    reason="needs QEMU on x86",
+)
+def test_a_cpu_without_vnni_gives_the_same_probabilities(fitted):
+    script = (
+        "import sys, numpy, pathlib; from autorel.scoring.cpu import *; stage = pathlib.Path(sys.argv[1]);"
+        "engine = CpuEngine(stage / 'engines/onnx', PairEncoder.load(stage / 'model', 128), 5, 1);"
+        f"numpy.save(sys.argv[2], engine.score({PAIRS[0][:40]}, {PAIRS[1][:40]}))"
+    )
+    for name, emulator in (("here", []), ("haswell", ["qemu-x86_64", "-cpu", "Haswell"])):
+        subprocess.run([*emulator, sys.executable, "-c", script, fitted / "stages/minilm", name], check=True)
+    assert Workdir(fitted).stage("minilm").serving("onnx").precision == "int8"
+    assert np.abs(np.load("haswell.npy") - np.load("here.npy")).mean() < 1e-3
+
+
+def test_a_stage_that_quantises_badly_is_served_in_float32(workdir, monkeypatch):
+    stage = Workdir(workdir).stage("minilm")
+    shutil.rmtree(stage.folder / "engines")
+    monkeypatch.setattr("autorel.scoring.graphs.quantise.weight_steps", lambda weights: np.abs(weights).max(0) * 9)
+    serving = Machine("cpu").prepare(stage)
+    assert (serving.precision, serving.agreement) == ("float32", 1.0)
+
+
+def test_agreement_counts_flips_by_how_sure_float32_was():
+    unsure, sure = np.array([[0.5002, 0.4998]]), np.array([[0.51, 0.49]])
+    assert export.agreement(unsure, unsure[:, ::-1]) == (True, 0.0)
+    assert export.agreement(sure, sure[:, ::-1]) == (False, 0.0)
+
+
+@pytest.mark.parametrize("pad", [True, False])
+def test_batches_hold_every_row_within_the_budget(pad):
+    lengths = np.random.default_rng(0).integers(5, 129, 3000)
+    batches = plan_batches(lengths, 100, pad)
+    assert sorted(np.concatenate(batches)) == list(range(3000))
+    assert all(len(rows) == 1 or len(rows) * lengths[rows].max() <= 100 for rows in batches)
+    assert any(len(set(lengths[rows])) > 1 for rows in batches) == pad
+
+
+@pytest.mark.parametrize("architecture", ["bert", "llama"])
+def test_the_torch_engine_shares_work_and_survives_running_out_of_memory(tiny, tmp_path, monkeypatch, architecture):
+    encoder = saved(tiny[architecture], tmp_path)
+    engine = TorchEngine(tmp_path, encoder, 4, "float32", [CPU, CPU])
+    alone = np.vstack([engine.score([query], [title]) for query, title in zip(*PAIRS, strict=True)])
+    forward = engine._forward
+
+    def cramped(tokens, rows):
+        if len(rows) > 5:
+            raise torch.OutOfMemoryError
+        return forward(tokens, rows)
+
+    monkeypatch.setattr(engine, "_forward", cramped)
+    monkeypatch.setattr("autorel.scoring.engine.SLAB", 100)
+    np.testing.assert_allclose(engine.score(*PAIRS), alone, atol=1e-5)
+    assert engine.budget < 512
+
+
+def test_labelling_imports_neither_torch_nor_lightning(fitted):
+    Path("in.csv").write_text("query,title\nred sofa,Alder sofa\n")
+    script = "import sys; from autorel.cli import main; main(sys.argv[1:]); print(*sys.modules)"
+    keys = ["annotate", f"workdir={fitted}", "input=in.csv", "output=out.csv", "device=cpu"]
+    loaded = subprocess.run([sys.executable, "-c", script, *keys], check=True, capture_output=True, text=True).stdout
+    assert "onnxruntime" in loaded.split()
+    assert not {"torch", "lightning", "transformers", "sklearn", "scipy"} & set(loaded.split())
