@@ -13,6 +13,7 @@ import tiny_models
 from filelock import FileLock
 
 from autorel.cli import main
+from autorel.scoring.engine import Engine
 
 
 def run_cli(*arguments):
@@ -128,3 +129,11 @@ def unused_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         return listener.getsockname()[1]
+
+
+@pytest.fixture
+def scored(monkeypatch):
+    """The number of pairs in each call to an engine."""
+    counts, score = [], Engine.score
+    monkeypatch.setattr(Engine, "score", lambda self, q, t: counts.append(len(q)) or score(self, q, t))
+    return counts

@@ -1,7 +1,7 @@
 """A project's labelled pairs, from wherever its ``data`` key points."""
 
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -21,7 +21,7 @@ from autorel.errors import AutorelError
 from autorel.review.returned import with_reviewed
 from autorel.store import documents
 
-DEMO = {"name": "demo", "queries": 1500}
+DEMO: dict[str, Any] = {"name": "demo", "queries": 1500}
 
 
 class Source:

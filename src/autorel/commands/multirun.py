@@ -37,9 +37,8 @@ def multirun(command: str, arguments: list[str]) -> None:
     by_cost &= not any(key.startswith(("stage", "target", "seed", "experiment", "data")) for key in swept)
     trials.sort(key=lambda each: (each[0]["cost"] if by_cost else 0, -each[0].get("accuracy", 0)))
     figures = list(trials[0][0])
-    say(
-        f"\nRanked by {'cost' if by_cost else 'accuracy'} on {'validation' if command == 'train' else 'calibration'} rows:"
-    )
+    judged = "validation" if command == "train" else "calibration"
+    say(f"\nRanked by {'cost' if by_cost else 'accuracy'} on {judged} rows:")
     rows = [
         [*(trial[key] for key in swept), *(result.get(name, "") for name in figures)] for result, trial, _ in trials
     ]

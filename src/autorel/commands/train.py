@@ -98,9 +98,7 @@ class Order:
         source.keep()
         project.remember(DATA)
         tracker.stage(stage, serving)
-        say(
-            f"{self.name} scores {serving.pairs_per_second:,.0f} pairs a second ({serving.engine}, {serving.precision})."
-        )
+        say(f"{self.name} scores {serving.pairs_per_second:,.0f} pairs a second, in {serving.precision}.")
         return stage
 
     def _train(self, folder: Path, project: Project, source: Source, tracker: Tracker) -> Stage | None:

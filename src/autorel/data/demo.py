@@ -33,7 +33,7 @@ def generate(queries: int) -> pa.Table:
         for colour in COLOURS
         for shade in colour
     ]
-    rows = []
+    rows: list[tuple[str, ...]] = []
     for number, (query, brand, colour, department, kind) in enumerate(rng.sample(wishes, min(queries, len(wishes)))):
         for _ in range(PAIRS_PER_QUERY):
             grade = rng.choices(range(5), weights=(24, 14, 16, 18, 28))[0]

@@ -80,7 +80,7 @@ def to_labelled(
     ratings, scale = read_ratings(table, columns, scale, ignore, source)
     has_text = np.array([bool(query and title) for query, title in zip(queries, titles, strict=True)])
     ratings[~has_text] = -1
-    rated = (ratings >= 0).any(1)
+    rated = ratings.max(1) >= 0
     for count, lack in (((~has_text).sum(), "query or title"), ((has_text & ~rated).sum(), "grade")):
         if count:
             say(f"Left out {count:,} of {len(table):,} rows, which have no {lack}.")

@@ -100,8 +100,8 @@ def _resume_or_start(task: Task, labeller: Labeller, folder: JobFolder, restart:
         for part, value in identity.items():
             if manifest.identity[part] != value:
                 raise AutorelError(
-                    f"The {part} has changed since the unfinished job for {task.output} began. Put it back to carry on, "
-                    "or add restart=true to discard that job's work."
+                    f"The {part} has changed since the unfinished job for {task.output} began. "
+                    "Put it back to carry on, or add restart=true to discard that job's work."
                 )
         folder.clear_partial_files()
         say(f"Carrying on with the unfinished job for {task.output}.")

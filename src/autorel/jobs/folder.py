@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from zipfile import BadZipFile
 
 import numpy as np
 import pyarrow as pa
@@ -84,8 +85,11 @@ class JobFolder:
 
     def logged_scores(self, chunk: int, stage: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for path in sorted(self._scores(chunk).glob(f"{stage}-*.npz")):
-            with np.load(path) as piece:
-                yield piece["rows"], piece["probabilities"]
+            try:
+                piece = dict(np.load(io.BytesIO(path.read_bytes())))
+            except (BadZipFile, ValueError, EOFError) as error:
+                raise documents.damaged(path, error) from error
+            yield piece["rows"], piece["probabilities"]
 
     def finish_chunk(self, chunk: int, answers: pa.Table) -> None:
         self.write("answers", chunk, answers)

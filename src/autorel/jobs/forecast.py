@@ -33,8 +33,12 @@ def forecast(task: Task, labeller: Labeller) -> None:
     walk = labeller.route(questions.queries, questions.titles, timed).walk
     growth, answered = rows / max(len(sample), 1), cascade.answered_by(walk)
     lines = [
-        [cascade.names[stage], f"{walk.reached(stage).sum() * growth:,.0f}", duration(seconds[stage] * growth)]
-        + [f"{(answered == cascade.names[stage]).sum() / max(len(sample), 1):.1%}"]
+        [
+            cascade.names[stage],
+            f"{walk.reached(stage).sum() * growth:,.0f}",
+            duration(seconds[stage] * growth),
+            f"{(answered == cascade.names[stage]).sum() / max(len(sample), 1):.1%}",
+        ]
         for stage in labeller.path
     ]
     show_table(["stage", "pairs scored", "time", "share answered"], lines)

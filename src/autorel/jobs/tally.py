@@ -56,9 +56,7 @@ class Tally:
     def summarise(self, output: str, labeller: Labeller) -> None:
         seconds = time.monotonic() - self.began
         rate = f"{(self.rows - self.earlier) / seconds:,.0f} a second"
-        say(
-            f"Wrote {self.rows:,} rows to {output} in {duration(seconds)} ({rate}). Answered by: {self.shares() or 'none'}."
-        )
+        say(f"Wrote {self.rows:,} rows to {output} in {duration(seconds)} ({rate}). {self.shares()}")
         for reason, count in self.reasons.most_common(5):
             say(f"{count:,} rows are ungraded: {reason}.")
         if labeller.cut:

@@ -173,9 +173,10 @@ class Tuner:
         hopes, (kind, share) = [], [*self._kinds(target).items()][-1]
         risk = target.risk * share
         for rule in self._proposed[kind]:
-            if (candidate := self._candidate(kind, rule)).cost < chosen.cost * 0.8:
-                if more := lower_bound(candidate.right - baseline, self.sample.groups, risk).more_queries(goal):
-                    hopes.append((more, candidate.cost))
+            candidate = self._candidate(kind, rule)
+            more = lower_bound(candidate.right - baseline, self.sample.groups, risk).more_queries(goal)
+            if more and candidate.cost < chosen.cost * 0.8:
+                hopes.append((more, candidate.cost))
         if not hopes:
             return ""
         more, cost = min(hopes)

@@ -108,4 +108,4 @@ class Walk:
 
     def cost(self, costs: np.ndarray) -> np.ndarray:
         """Each pair's cost: the sum over the stages that scored it."""
-        return np.sum([self.reached(stage) * costs[stage] for stage in self.rule.path], axis=0, dtype=np.float64)
+        return np.array([self.reached(stage) * float(costs[stage]) for stage in self.rule.path]).sum(0)

@@ -63,8 +63,8 @@ class PairEncoder:
         self._to_second = probe.type_ids.index(1) - len(first) if 1 in probe.type_ids else max_length
 
         # A SentencePiece vocabulary lists "</s>" as a piece, and finds it in text whatever the setting above.
-        special = {id for id, token in tokenizer.get_added_tokens_decoder().items() if token.special}
-        self._controls = [id for id in special if "unk" not in tokenizer.id_to_token(id).lower()]
+        added = tokenizer.get_added_tokens_decoder().items()
+        self._controls = [id for id, token in added if token.special and "unk" not in token.content.lower()]
         self._harmless = ids[first[0]]
 
     @classmethod

@@ -61,7 +61,7 @@ def prepare_gpu(stage: Stage, encoder: PairEncoder, devices: list[torch.device] 
         close, share = agreement(reference, scored(precision))
         if close:
             return Serving(engine="torch", gpu=True, precision=precision, agreement=share)
-        say(f"{stage.info.name} strays too far in {precision} ({share:.1%} of grades agree), so it is not served so.")
+        say(f"{stage.info.name} strays in {precision} ({share:.1%} of grades agree); trying more precision.")
     return Serving(engine="torch", gpu=True, precision=ladder[-1], agreement=1.0)
 
 
@@ -79,9 +79,7 @@ def prepare_cpu(stage: Stage, encoder: PairEncoder) -> Serving:
                 shutil.rmtree(place, ignore_errors=True)
                 folder.rename(place)
                 return Serving(engine="onnx", precision=precision, agreement=share)
-            say(
-                f"{stage.info.name} strays too far in {precision} ({share:.1%} of grades agree), so it is not served so."
-            )
+            say(f"{stage.info.name} strays in {precision} ({share:.1%} of grades agree); trying more precision.")
     raise AutorelError(
         f"{stage.info.name} cannot be exported faithfully for the CPU. Use device=gpu, or another model."
     )

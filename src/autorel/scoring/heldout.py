@@ -26,7 +26,7 @@ def score_held_out(stage: Stage, labelled: Labelled, machine: Machine) -> tuple[
     name, rows = stage.info.name, labelled.rows("calibration", "test")
     if not stage.scale.same_as(labelled.scale):
         raise AutorelError(
-            f"{name} was trained on the grades {stage.scale}, and the data has {labelled.scale}. Retrain it: autorel fit"
+            f"{name} was trained on the grades {stage.scale}, and the data has {labelled.scale}. Run autorel fit."
         )
     pairs = list(zip(rows["query"].to_pylist(), rows["title"].to_pylist(), strict=True))
     if (leaked := np.isin(query_hashes(query for query, _ in pairs), stage.trained_queries())).any():

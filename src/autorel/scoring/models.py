@@ -4,12 +4,12 @@ import json
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from types import ModuleType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -26,15 +26,15 @@ GIB = 2**30
 
 transformers.logging.set_verbosity_error()  # It warns of the new head, which is the point.
 transformers.logging.disable_progress_bar()
-# PEFT imports bitsandbytes, which then asks the Hub for a CPU kernel that nothing here uses, and warns.
-if "bitsandbytes" not in sys.modules and find_spec("bitsandbytes"):
-    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
-    _kernels, sys.modules["kernels"] = sys.modules.get("kernels"), ModuleType("kernels")
-    try:
-        import_module("bitsandbytes")
-    finally:
-        sys.modules.pop("kernels")
-        sys.modules.update({"kernels": _kernels} if _kernels else {})
+
+
+def import_peft() -> Any:
+    """PEFT imports bitsandbytes, which would ask the Hub for a CPU kernel that nothing here uses, and warn."""
+    if "bitsandbytes" not in sys.modules and find_spec("bitsandbytes"):
+        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
+        with patch("kernels.get_kernel", side_effect=LookupError) if find_spec("kernels") else nullcontext():
+            import_module("bitsandbytes")
+    return import_module("peft")
 
 
 @contextmanager
@@ -112,9 +112,7 @@ def load_saved(folder: Path, grades: int, dtype: torch.dtype, device: torch.devi
             base or folder, config=saved_config(folder, grades), dtype=dtype, device_map={"": device}
         )
     if base:
-        from peft import PeftModel
-
-        model = PeftModel.from_pretrained(model, folder, torch_device=str(device))
+        model = import_peft().PeftModel.from_pretrained(model, folder, torch_device=str(device))
         model = model.merge_and_unload(safe_merge=True) if merge else model
     return model.eval()
 

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, processors
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, PreTrainedTokenizerFast
 
 from autorel.errors import AutorelError, require
-from autorel.scoring.models import count_parameters, fetching, has_bf16, is_decoder, require_memory
+from autorel.scoring.models import count_parameters, fetching, has_bf16, import_peft, is_decoder, require_memory
 from autorel.training.recipe import Recipe
 
 PROMPT = ("Query:\n", "\nProduct:\n", "\nRelevance:")
@@ -108,6 +108,7 @@ def load_model(recipe: Recipe, grades: list[str], pad: int, device: torch.device
         options["attn_implementation"] = "eager"
     if recipe.lora and recipe.lora.qlora and not to_save:
         require("bitsandbytes", "qlora", "stage.lora.qlora=true")
+        import_peft()
         from transformers import BitsAndBytesConfig
 
         options["device_map"] = {"": device}
@@ -160,13 +161,11 @@ def _spread_head(layer: torch.nn.Linear, grades: int) -> None:
 
 
 def _with_adapter(model: Any, recipe: Recipe) -> Any:
-    from peft import LoraConfig, get_peft_model
-
     assert recipe.lora
     # A new pooler must be saved with the head, or every reload would score differently.
     heads = [name for name, _ in model.named_modules() if name.split(".")[-1] in HEADS]
     linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
-    adapter = LoraConfig(
+    adapter = import_peft().LoraConfig(
         task_type="SEQ_CLS",
         r=recipe.lora.r,
         lora_alpha=recipe.lora.alpha,
@@ -174,4 +173,4 @@ def _with_adapter(model: Any, recipe: Recipe) -> Any:
         target_modules=[name for name in linear if not name.startswith(tuple(heads))],
         modules_to_save=heads,
     )
-    return get_peft_model(model, adapter)
+    return import_peft().get_peft_model(model, adapter)

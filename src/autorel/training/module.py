@@ -36,7 +36,9 @@ class Grader(lightning.LightningModule):
         if self.device_mesh is not None:
             from torch.distributed.fsdp import fully_shard
 
-            blocks = {name for module in self.model.modules() for name in getattr(module, "_no_split_modules", 0) or ()}
+            blocks = {
+                name for module in self.model.modules() for name in getattr(module, "_no_split_modules", ()) or ()
+            }
             layers = [module for module in self.model.modules() if type(module).__name__ in blocks]
             for module in (*layers, self.model):
                 fully_shard(module, mesh=self.device_mesh["data_parallel"])

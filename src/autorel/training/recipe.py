@@ -20,7 +20,7 @@ Positive = Annotated[float, Meta(gt=0)]
 @dataclass(frozen=True)
 class Lora:
     r: Count
-    alpha: Positive
+    alpha: Count
     dropout: Share
     qlora: bool
 

@@ -85,7 +85,7 @@ def run(folder: Path, watch: Watch | None = None) -> None:
     data = Pairs(train, validation, model.config, plan.recipe.batch_size, plan.steps, plan.seed)
 
     watcher = _Progress(plan)
-    kept = {"dirpath": checkpoints, "enable_version_counter": False}
+    kept: dict[str, Any] = {"dirpath": checkpoints, "enable_version_counter": False}
     best = ModelCheckpoint(
         filename="best",
         monitor="validation/accuracy",
@@ -94,7 +94,7 @@ def run(folder: Path, watch: Watch | None = None) -> None:
         save_on_train_epoch_end=False,
         **kept,
     )
-    every = {"train_time_interval": timedelta(seconds=hardware.checkpoint_seconds)}
+    every: dict[str, Any] = {"train_time_interval": timedelta(seconds=hardware.checkpoint_seconds)}
     latest = ModelCheckpoint(
         filename="latest", **kept, **(every if hardware.checkpoint_seconds else {"every_n_train_steps": 1})
     )

@@ -46,7 +46,7 @@ def train_stage(
 ) -> Stage | None:
     """Train in ``folder``, resuming from a checkpoint there that was made for the same request.
 
-    ``taught`` are a teacher's further rows, and ``watch`` gets the curves. On any node but the first, the result is None.
+    ``taught`` are a teacher's further rows, and ``watch`` gets the curves. Only the first node gets a result.
     """
     recipe, hardware, seed, inputs = request.recipe, request.hardware, request.seed, request.inputs
     gpu, devices = _devices(hardware, recipe)
@@ -69,9 +69,7 @@ def train_stage(
         tokens = encoder.encode(lesson.queries, lesson.titles)
         Examples(tokens, lesson.targets).save(prepared / name)
         if tokens.cut:
-            say(
-                f"{tokens.cut:,} {name} pairs are longer than stage.max_length={recipe.max_length}, and are cut for the model."
-            )
+            say(f"{tokens.cut:,} {name} pairs are cut to stage.max_length={recipe.max_length} tokens.")
 
     steps, validations = hardware.schedule(recipe, len(train))
     grades = list(labelled.scale.names)

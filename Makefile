@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PEER := torch==2.9.1 'datasets>=4' psutil
+
+.PHONY: demo test lint bench peers
+
+# uv resolves and installs in seconds; the environment keeps pip for everything else.
+.venv/%.installed: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	test -x $(BIN)/uv || $(BIN)/pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[$*]'
+	touch $@
+
+demo: .venv/train.installed
+	$(BIN)/autorel fit data=demo workdir=runs/demo
+	$(BIN)/autorel annotate workdir=runs/demo input=docs/demo_pairs.csv output=runs/demo/graded.csv
+	@cat runs/demo/graded.csv
+	@echo "The report is in runs/demo/report/report.html"
+
+test: .venv/dev.installed
+	$(BIN)/pytest -n 2
+
+lint: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/bench.installed
+
+# sentence-transformers' ONNX extra pins an older release than its OpenVINO extra, and both export with an older torch.
+peers: bench
+	$(BIN)/uv venv --allow-existing .peers/openvino && $(BIN)/uv venv --allow-existing .peers/onnx
+	$(BIN)/uv pip install --python .peers/openvino 'sentence-transformers[openvino]>=6.3' $(PEER)
+	$(BIN)/uv pip install --python .peers/onnx 'sentence-transformers[onnx]' $(PEER)
