@@ -107,9 +107,9 @@ def tune(peers, source, arguments):
     """Give each back end its best batch size, and return them fastest first with their rates."""
     rates = {}
     for peer in peers:
-        peer.label(source.take(8))
         pairs, trials = source.take(2 * max(arguments.batch_sizes)), {}
         for peer.batch_size in arguments.batch_sizes:
+            peer.label(pairs)  # OpenVINO and oneDNN compile a kernel for each new shape, which a long job pays once.
             trials[peer.batch_size] = len(pairs[0]) / peer.label(pairs)
         peer.batch_size, rates[peer] = max(trials.items(), key=lambda trial: trial[1])
     return dict(sorted(rates.items(), key=lambda item: -item[1]))
@@ -135,7 +135,7 @@ def main(arguments, folder):
     plain, test = prepare(arguments, folder)
     ours, peers = enter(arguments, folder, plain)
     races, tunings = [], {}
-    for titles in ("short",) if arguments.quick else ("short", "long"):
+    for titles in arguments.titles[:1] if arguments.quick else arguments.titles:
         source = Pairs(arguments.data, long=titles == "long")
         ours.label(source.take(64))
         tunings[titles] = {peer: (rate, peer.batch_size) for peer, rate in tune(peers, source, arguments).items()}
@@ -176,7 +176,8 @@ if __name__ == "__main__":
     parser.add_argument("--device", choices=list(BACKENDS), default="cpu")
     parser.add_argument("--backends", nargs="+", help="torch, the float32 reference, must be among them")
     parser.add_argument("--large", type=int, default=5000, help="300 suits a decoder on a CPU")
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[8, 16, 32, 96])
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[8, 16, 48])
+    parser.add_argument("--titles", nargs="+", choices=["short", "long"], default=["short", "long"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--shell-rounds", type=int, default=2)
     parser.add_argument("--finalists", type=int, default=2)

@@ -60,7 +60,7 @@ def test_new_held_out_labels_are_scored_without_retraining(autorel, quick, score
     frame = generate(150).to_pandas()
     later = (assign_splits(list(frame["query"]), None) != TRAIN) & (frame.index >= 750)
     frame[~later].to_csv("labels.csv", index=False)
-    autorel("fit", "data.path=labels.csv", "stages=[minilm2]", *quick)
+    autorel("fit", "data.path=labels.csv", f"grades=[{','.join(GRADES)}]", "stages=[minilm2]", *quick)
     frame.to_csv("labels.csv", index=False)
     scored.clear()
     assert "up to date" in autorel("fit")

@@ -30,7 +30,7 @@ def test_the_readmes_commands_run_from_a_built_wheel(tiny):
 
     readme = (ROOT / "README.md").read_text()
     environment = os.environ | {"PYTHONPATH": str(Path("site").absolute()), "HF_HUB_CACHE": str(hub.parent.absolute())}
-    commands = re.findall(r"^autorel .*", readme, re.MULTILINE)
+    commands = re.findall(r"^autorel \w+ \S+=.*", readme, re.MULTILINE)
     assert [command.split()[1] for command in commands] == ["fit", "annotate"]
     for command in commands:
         subprocess.run([sys.executable, "-m", *shlex.split(command, comments=True)], env=environment, check=True)

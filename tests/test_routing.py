@@ -154,8 +154,8 @@ def test_the_guarantee_misses_less_than_the_point_estimate(world):
     for seed in range(12):
         tuner = Tuner(simulation(3000, 10, 0.5, 100 + seed)[0], "fused", None, Sweep())
         for confidence in missed:
-            policy = tuner.tune(Target(accuracy=0.865, confidence=confidence)).policy
-            missed[confidence] += measure(policy, world[1])[0].mean() < 0.865
+            policy = tuner.tune(Target(accuracy=0.875, confidence=confidence)).policy
+            missed[confidence] += measure(policy, world[1])[0].mean() < 0.875
     assert missed[0.9] <= 2 < missed[None]
 
 

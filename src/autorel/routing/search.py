@@ -7,7 +7,7 @@ import numpy as np
 
 from autorel.errors import AutorelError
 from autorel.routing.crossfit import Views
-from autorel.routing.walk import VOTE, Prices, Rule, Thresholds
+from autorel.routing.walk import VOTE, Prices, Rule, Seen, Thresholds
 
 GRID_CELLS = 2**21
 MOST_EDGES = 1024
@@ -29,6 +29,11 @@ class Problem:
     priced: bool
     goal: float | None = None
     budget: float | None = None
+    idle: Seen = ()
+    """Stages that add nothing to the cheaper ones, so that no pair goes on to them."""
+
+    def path_from(self, first: int) -> Seen:
+        return (first, *(stage for stage in self.views.sample.stages[first + 1 :] if stage not in self.idle))
 
     def reward(self, grades: np.ndarray) -> np.ndarray:
         return self.truth[np.arange(len(grades)), grades]
@@ -95,7 +100,7 @@ class Sweep:
         measured = []
         for first in sample.stages:
             for rate in rates:
-                measured.append(problem.measure(Prices(sample.stages[first:], tuple((rate * relative).tolist()))))
+                measured.append(problem.measure(Prices(problem.path_from(first), tuple((rate * relative).tolist()))))
                 if len(measured[-1][0].path) == 1:  # No pair goes on, and none will at a higher price.
                     break
         return problem.front_of(measured)
@@ -157,7 +162,7 @@ class Optuna:
             if problem.priced:
                 first = trial.suggest_int("first", 0, stages[-1])
                 prices = [trial.suggest_float(f"price{stage}", 1e-5, 1, log=True) for stage in stages[1:]]
-                return Prices(stages[first:], (0.0, *prices))
+                return Prices(problem.path_from(first), (0.0, *prices))
             # Searched as the share of pairs that fail, which is even where confidences bunch near 1.
             shares = [trial.suggest_float(f"share{stage}", 0, 1) for stage in stages]
             tau = [values[round(share * (len(values) - 1))] for share, values in zip(shares, ladders, strict=True)]

@@ -1,8 +1,9 @@
 """Choosing the policy that meets a target, from calibration rows alone."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 
 import msgspec
 import numpy as np
@@ -13,6 +14,7 @@ from autorel.routing.calibrators import Calibrator, PerClassIsotonic, Platt, Unc
 from autorel.routing.crossfit import Sample, Views
 from autorel.routing.guarantee import Bound, lower_bound
 from autorel.routing.judges import Fused, Judge, Separate, stage_sets
+from autorel.routing.logistic import log
 from autorel.routing.policy import Policy, fit_exits
 from autorel.routing.search import Fixed, Problem, Search
 from autorel.routing.target import Target
@@ -105,7 +107,7 @@ class Tuner:
         by_labels = kind != "fused" and (point_estimate or target is None)
         # Under a guarantee, a row's own label must play no part in the order in which it tests rules.
         truth = np.eye(sample.probabilities.shape[2])[sample.labels] if by_labels else self._beliefs
-        problem = Problem(self.families[kind].views, truth, priced=kind == "fused")
+        problem = Problem(self.families[kind].views, truth, priced=kind == "fused", idle=self._idle if kind == "fused" else ())
         if kind == "single":
             alone = [problem.measure(Thresholds.alone(stage)) for stage in sample.stages]
             return [rule for rule, _, _ in sorted(alone, key=lambda measured: -measured[2])]
@@ -113,13 +115,22 @@ class Tuner:
             goal = target.accuracy
             if target.drop is not None:
                 goal = problem.measure(Thresholds.alone(sample.best_stage))[2] - target.drop
-            problem = Problem(problem.views, truth, problem.priced, goal, target.cost)
+            problem = replace(problem, goal=goal, budget=target.cost)
         self._proposed[kind] = self.search.propose(problem)
         return list(self._proposed[kind])
 
     def _kinds(self, target: Target) -> dict[str, float]:
         scarce = target.risk is not None and effective_groups(self.sample.groups) < QUERIES_TO_SHARE_RISK
         return {"paper": 1.0} if self.router == "paper" or scarce else RISK_SHARES
+
+    @cached_property
+    def _idle(self) -> Seen:
+        """The stages that do not clearly raise the cross-validated likelihood. A fusion always hopes that they will."""
+        sample, views = self.sample, self.families["fused"].views
+        labelled = np.arange(len(sample.labels)), sample.labels
+        fits = [log(views.distribution(sample.stages[: stage + 1])[labelled]) for stage in sample.stages]
+        gains = [clustered_mean(after - before, sample.groups) for before, after in pairwise(fits)]
+        return tuple(stage for stage, (gain, error) in enumerate(gains, 1) if gain <= error)
 
     @cached_property
     def _beliefs(self) -> np.ndarray:
