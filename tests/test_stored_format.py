@@ -38,7 +38,9 @@ def test_both_cascades_answer_and_the_project_goes_on(autorel):
     assert "The report is in" in autorel("evaluate", "workdir=work")
 
 
-@pytest.mark.parametrize("name", ["work/cascade.json", "work/project.json", "work/stages/minilm/stage.json", ".graded.csv.job/job.json"])
+@pytest.mark.parametrize(
+    "name", ["work/cascade.json", "work/project.json", "work/stages/minilm/stage.json", ".graded.csv.job/job.json"]
+)
 def test_a_newer_format_is_refused(refusal, name):
     Path(name).write_text(json.dumps(json.loads(Path(name).read_text()) | {"format": 2}))
     assert "Upgrade autorel" in refusal(*ANNOTATE, "output=graded.csv")
@@ -46,7 +48,13 @@ def test_a_newer_format_is_refused(refusal, name):
 
 @pytest.mark.parametrize(
     "pattern",
-    ["work/cascade.json", "work/stages/minilm2/engines/onnx/weights.bin", "work/stages/minilm2/model/tokenizer.json", ".graded.csv.job/rows-000002.arrow", ".graded.csv.job/scores-*/0-*.npz"],
+    [
+        "work/cascade.json",
+        "work/stages/minilm2/engines/onnx/weights.bin",
+        "work/stages/minilm2/model/tokenizer.json",
+        ".graded.csv.job/rows-000002.arrow",
+        ".graded.csv.job/scores-*/0-*.npz",
+    ],
 )
 def test_a_damaged_file_is_refused(refusal, pattern):
     path = next(Path().glob(pattern))

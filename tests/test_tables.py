@@ -30,6 +30,7 @@ def read(content, name="pairs.csv", encoding="utf-8"):
         '\ufeff Query ;TITLE\r\nnull;"27"" monitor"\r\n\r\n;\r\nNA;lamp, tall\n',
         'query\ttitle\rnull\t27" monitor\r   \rNA\tlamp, tall\r',
         'My export,\n,\nquery,title\nnull,27" monitor\nNA,"lamp, tall"\n',
+        'Exported 3 May, by the team\n\nquery\ttitle\nnull\t27" monitor\nNA\tlamp, tall\n',
         'sep=;\nquery;title\nnull;27" monitor\nNA;lamp, tall\n',
         'query, title\nnull, "27"" monitor"\nNA, "lamp, tall"\n',
     ],

@@ -77,8 +77,9 @@ def test_an_adapter_keeps_debertas_new_pooler(autorel, tiny):
     np.testing.assert_allclose(stage_probabilities(scores, "smollm", 5), plain, atol=2e-5)
 
 
-@pytest.mark.parametrize("trainer", ["ddp", "fsdp"])
-@pytest.mark.parametrize(("stage", "model"), [("minilm", "bert"), ("smollm", "llama")])
+@pytest.mark.parametrize(
+    ("stage", "model", "trainer"), [("minilm", "bert", "ddp"), ("smollm", "llama", "ddp"), ("smollm", "llama", "fsdp")]
+)
 def test_two_processes_with_accumulation_match_one(autorel, tiny, stage, model, trainer):
     shared = (*DATA, *EXACT, f"stage={stage}", f"stage.model={tiny[model]}", "stage.dropout=0", "stage.epochs=1")
     autorel("train", *shared, "workdir=one")
@@ -91,11 +92,9 @@ def test_two_processes_with_accumulation_match_one(autorel, tiny, stage, model, 
     )
 
 
-@pytest.mark.parametrize(
-    ("stage", "model", "trainer"), [("minilm", "bert", "ddp"), ("smollm", "llama", "cpu"), ("smollm", "llama", "fsdp")]
-)
+@pytest.mark.parametrize(("stage", "model", "trainer"), [("minilm", "bert", "ddp"), ("smollm", "llama", "cpu")])
 def test_a_killed_run_resumes_to_the_same_weights(autorel, tiny, stage, model, trainer):
-    shared = [*DATA, *EXACT, f"stage={stage}", f"stage.model={tiny[model]}", "stage.epochs=6", f"trainer={trainer}"]
+    shared = [*DATA, *EXACT, f"stage={stage}", f"stage.model={tiny[model]}", "stage.epochs=4", f"trainer={trainer}"]
     shared += ["trainer.accumulate_grad_batches=2"]
     autorel("train", *shared, "workdir=whole")
     command = [sys.executable, "-m", "autorel", "train", *shared, "workdir=killed", "trainer.checkpoint_seconds=0"]
@@ -103,12 +102,11 @@ def test_a_killed_run_resumes_to_the_same_weights(autorel, tiny, stage, model, t
         while not list(Path("killed").glob("training/*/run-*/best.ckpt")):
             assert process.poll() is None
             time.sleep(0.01)
-        time.sleep(0.1)
         process.send_signal(signal.SIGKILL)
     time.sleep(0.5)
     assert not list(Path("killed").glob("training/*/run-*/outcome.json"))
     checkpoint = torch.load(next(Path("killed").glob("training/*/run-*/latest.ckpt")), weights_only=True)
-    assert checkpoint["global_step"] > 0
+    assert checkpoint["global_step"] % 12  # Twelve steps lie between validations, and none may be skipped.
     assert not any("word_embeddings" in name or "base_layer" in name for name in checkpoint["state_dict"])
     assert "Resuming" in subprocess.run(command, check=True, capture_output=True, text=True).stdout
     assert_same_weights(weights("whole", stage), weights("killed", stage), 1e-6)

@@ -12,14 +12,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from autorel.data.columns import Needs
 from autorel.data.files import File
 from autorel.data.limits import MAX_ROW, too_long
+from autorel.data.text import fold
 from autorel.errors import AutorelError
 
 SAMPLE_CHARACTERS = 1 << 16
 
 
-def records(file: File, encoding: str) -> Iterator[tuple[int, list[str]]]:
+def records(file: File, encoding: str, needs: Needs) -> Iterator[tuple[int, list[str]]]:
     """Yield each record's first line number and its fields.
 
     A well-formed quoted field is unquoted, and any other quote stays as text.
@@ -28,7 +30,10 @@ def records(file: File, encoding: str) -> Iterator[tuple[int, list[str]]]:
         sample = stream.read(SAMPLE_CHARACTERS)
     if not sample.strip():
         return
-    separator = _separator(file, sample)
+    # From the line that names the columns, since a title above it can outvote a short table.
+    top = re.split(r"\r\n?|\n", sample)
+    naming = (n for n, line in enumerate(top) if all(any(fold(name) in fold(line) for name in need) for need in needs))
+    separator = _separator(file, "\n".join(top[next(naming, 0) :]))
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
     with file.open_text(encoding) as stream:
         lines = _Lines(stream, file)
@@ -54,7 +59,7 @@ def _separator(file: File, sample: str) -> str:
     with tempfile.TemporaryDirectory() as folder, duckdb.connect() as connection:
         # A decoded copy, since DuckDB downloads an extension for most encodings and remote files.
         path = Path(folder, "sample.csv")
-        path.write_text(re.sub(r"\r\n?", "\n", sample), "utf-8", newline="")
+        path.write_text(sample, "utf-8", newline="")
         try:
             query = "select Delimiter from sniff_csv(?, header=true, ignore_errors=true, strict_mode=false, quote='')"
             return str(connection.execute(query, [str(path)]).fetchall()[0][0])

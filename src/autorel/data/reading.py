@@ -114,7 +114,7 @@ def _json(file: File, needs: Needs, encoding: str) -> Iterator[pa.Table]:
 
 
 def _csv(file: File, needs: Needs, encoding: str) -> Iterator[pa.Table]:
-    header, rows = _under_header(delimited.records(file, encoding), needs, file)
+    header, rows = _under_header(delimited.records(file, encoding, needs), needs, file)
     for chunk in _chunks(_of_width(rows, len(header), file)):
         columns = zip(*chunk, strict=True) if chunk else [()] * len(header)
         yield pa.table([pa.array(column, pa.string()) for column in columns], names=header)

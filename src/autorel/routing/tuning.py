@@ -107,7 +107,9 @@ class Tuner:
         by_labels = kind != "fused" and (point_estimate or target is None)
         # Under a guarantee, a row's own label must play no part in the order in which it tests rules.
         truth = np.eye(sample.probabilities.shape[2])[sample.labels] if by_labels else self._beliefs
-        problem = Problem(self.families[kind].views, truth, priced=kind == "fused", idle=self._idle if kind == "fused" else ())
+        problem = Problem(
+            self.families[kind].views, truth, priced=kind == "fused", idle=self._idle if kind == "fused" else ()
+        )
         if kind == "single":
             alone = [problem.measure(Thresholds.alone(stage)) for stage in sample.stages]
             return [rule for rule, _, _ in sorted(alone, key=lambda measured: -measured[2])]

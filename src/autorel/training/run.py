@@ -57,6 +57,15 @@ class _Progress(lightning.Callback):
         self.best = state_dict
 
 
+class _Resumable(ModelCheckpoint):
+    """Saves only where a run can carry on exactly: after a whole step, and not between a step and its validation."""
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        done = batch_idx + 1
+        if done % trainer.accumulate_grad_batches == 0 and done % trainer.val_check_batch:
+            super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+
+
 class _Curves(CSVLogger):
     def __init__(self, folder: Path, watch: Watch | None) -> None:
         super().__init__(folder, name=None, flush_logs_every_n_steps=50)
@@ -95,7 +104,7 @@ def run(folder: Path, watch: Watch | None = None) -> None:
         **kept,
     )
     every: dict[str, Any] = {"train_time_interval": timedelta(seconds=hardware.checkpoint_seconds)}
-    latest = ModelCheckpoint(
+    latest = _Resumable(
         filename="latest", **kept, **(every if hardware.checkpoint_seconds else {"every_n_train_steps": 1})
     )
     resumed = checkpoints / "latest.ckpt"
