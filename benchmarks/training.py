@@ -3,6 +3,7 @@
 python benchmarks/training.py DATA/esci_us.parquet
 
 autorel's time includes loading the model, validating and saving checkpoints; the peer's is `train()` alone.
+With `--rounds`, all take turns, each round with another seed.
 """
 
 import argparse
@@ -27,7 +28,8 @@ from autorel.store.workdir import Workdir
 from autorel.training.lessons import split_lessons
 
 
-def peer(recipe, lesson, test, folder, bf16):
+def peer(recipe, lesson, test, folder, bf16, seed):
+    torch.manual_seed(seed)
     model = CrossEncoder(
         recipe["model"],
         num_labels=lesson.targets.shape[1],
@@ -41,6 +43,7 @@ def peer(recipe, lesson, test, folder, bf16):
         learning_rate=recipe["lr"],
         warmup_steps=recipe["warmup"],
         bf16=bf16,
+        seed=seed,
         use_cpu=not torch.cuda.is_available(),
         save_strategy="no",
         report_to="none",
@@ -54,9 +57,9 @@ def peer(recipe, lesson, test, folder, bf16):
     return seconds, np.mean(grades == test["label"].to_numpy())
 
 
-def main(arguments, folder):
+def one_round(arguments, folder, seed):
     keys = [f"data.path={arguments.data}", f"workdir={folder}", "stage=minilm", f"stage.epochs={arguments.epochs}"]
-    run_command("train", [*keys, *arguments.keys])
+    run_command("train", [*keys, f"seed={seed}", *arguments.keys])
     stage = Workdir(Path(folder)).stage("minilm")
     scores = load_table(stage.scores)
     test = scores.filter(scores["split"].to_numpy() == "test")
@@ -64,10 +67,19 @@ def main(arguments, folder):
     lesson, _ = split_lessons(to_labelled(read_table(arguments.data, []), Columns(), None, [], arguments.data))
     results = {"autorel": (stage.info.training_seconds, accuracy)}
     for precision in arguments.precisions:
-        results[f"peer, {precision}"] = peer(stage.info.recipe, lesson, test, folder, precision == "bf16")
-    pairs, ours = len(lesson) * arguments.epochs, results["autorel"][0]
-    rows = [[name, seconds, pairs / seconds, seconds / ours, right] for name, (seconds, right) in results.items()]
-    show_table(["", "seconds", "pairs a second", "time over autorel's", "test accuracy"], rows)
+        results[f"peer, {precision}"] = peer(stage.info.recipe, lesson, test, folder, precision == "bf16", seed)
+    return {name: (len(lesson) * arguments.epochs / seconds, right) for name, (seconds, right) in results.items()}
+
+
+def main(arguments, folder):
+    rounds = [one_round(arguments, f"{folder}/{seed}", seed) for seed in range(arguments.rounds)]
+    rows = []
+    for name in rounds[0]:
+        rates, rights = np.transpose([each[name] for each in rounds])
+        ratios = [each["autorel"][0] / each[name][0] for each in rounds]
+        spread = f"{np.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        rows.append([name, np.median(rates), spread, rights.mean()])
+    show_table(["", "pairs a second", "autorel's ratio", "test accuracy"], rows)
 
 
 if __name__ == "__main__":
@@ -75,6 +87,7 @@ if __name__ == "__main__":
     parser.add_argument("data")
     parser.add_argument("keys", nargs="*", help="further keys for autorel train")
     parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--precisions", nargs="+", default=["float32", "bf16"])
     with tempfile.TemporaryDirectory() as scratch:
         main(parser.parse_args(), scratch)

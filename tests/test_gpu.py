@@ -47,6 +47,17 @@ def test_fsdp_matches_one_device(autorel, tiny):
     assert_same_weights(weights("one", "minilm"), weights("sharded", "minilm"), 5e-4)
 
 
+def test_recorded_steps_match_plain_ones(autorel, tiny, monkeypatch):
+    shared = (*DATA, f"stage.model={tiny['bert']}", "stage.precision=float32", "stage.dropout=0", "stage.epochs=1")
+    shapes, record = [], torch.cuda.make_graphed_callables
+    monkeypatch.setattr(torch.cuda, "make_graphed_callables", lambda *a, **k: shapes.append(a) or record(*a, **k))
+    autorel("train", *shared, "stage.lr=1e-3", "workdir=recorded", "trainer=gpu")
+    assert 0 < len(shapes) <= 4
+    monkeypatch.setattr("autorel.training.replay.MOST_VALUES", 0)
+    autorel("train", *shared, "stage.lr=1e-3", "workdir=plain", "trainer=gpu")
+    assert_same_weights(weights("recorded", "minilm"), weights("plain", "minilm"), 5e-4)
+
+
 def test_a_cascade_from_a_cpu_is_rechecked_and_answers_alike(workdir, capsys):
     reported = pq.read_table(workdir / "report/predictions.parquet")
     answers = Annotator.load(workdir, device="gpu").annotate(reported["query"], reported["title"])

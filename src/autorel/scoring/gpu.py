@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from autorel.errors import AutorelError
 from autorel.scoring.encoding import PairEncoder, Tokens
@@ -17,6 +16,7 @@ from autorel.scoring.models import (
     load_saved,
     memory_of,
     model_inputs,
+    ready_kernels,
     saved_config,
     skip_unread_tokens,
 )
@@ -25,8 +25,6 @@ BATCH_VALUES = 2**25
 """About how many hidden values a batch holds."""
 WORKING_MEMORY = 2**31
 PRECISIONS = {"bf16": torch.bfloat16, "bf16-unmerged": torch.bfloat16, "float32": torch.float32}
-# cuDNN's kernel is planned anew for each shape, which costs more than it saves when every batch differs.
-KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def visible_gpus() -> list[torch.device]:
@@ -55,7 +53,7 @@ class TorchEngine(Engine):
         super().__init__(encoder, grades, len(devices), budget, pad=True)
 
     def score(self, queries: Sequence[str], titles: Sequence[str]) -> np.ndarray:
-        with sdpa_kernel(KERNELS):
+        with ready_kernels():
             return super().score(queries, titles)
 
     def logits(self, tokens: Tokens, rows: np.ndarray) -> np.ndarray:

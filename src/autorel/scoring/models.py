@@ -4,7 +4,7 @@ import json
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,6 +14,7 @@ from unittest.mock import patch
 import torch
 import transformers
 from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForSequenceClassification, PretrainedConfig
 from transformers.models.auto import modeling_auto
 
@@ -122,6 +123,22 @@ def skip_unread_tokens(model: Any) -> None:
     if model.config.model_type in BERT_FAMILY:
         last = [module for name, module in model.named_modules() if name.endswith(".attention.output")][-1]
         last.register_forward_pre_hook(lambda _, inputs: tuple(tensor[:, :1] for tensor in inputs))
+
+
+class Logits(torch.nn.Module):
+    """A model as a function from tensors to a tensor, which is what torch can trace or record."""
+
+    def __init__(self, model: Any, names: list[str]) -> None:
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
+        return self.model(**dict(zip(self.names, tensors, strict=True))).logits
+
+
+def ready_kernels() -> AbstractContextManager[None]:
+    """Attention without cuDNN, which plans anew for each shape: more than it saves when every batch differs."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def model_inputs(config: PretrainedConfig, batch: Batch) -> dict[str, torch.Tensor]:

@@ -8,14 +8,17 @@ from torch.nn.functional import cross_entropy
 from torchmetrics import MeanMetric, MetricCollection
 from torchmetrics.classification import MulticlassAccuracy, MulticlassCohenKappa, MulticlassF1Score
 
+from autorel.training import replay
 from autorel.training.backbone import output_layer
-from autorel.training.recipe import Recipe
+from autorel.training.plan import Plan
 
 
 class Grader(lightning.LightningModule):
-    def __init__(self, model: Any, recipe: Recipe, steps: int, seed: int) -> None:
+    def __init__(self, model: Any, plan: Plan) -> None:
         super().__init__()
-        self.model, self.recipe, self.steps, self.seed = model, recipe, steps, seed
+        self.model, self.recipe, self.steps, self.seed = model, plan.recipe, plan.steps, plan.seed
+        recorded = replay.suits(plan, model.config)
+        self.replay = replay.Replay(model, self.recipe.batch_size, self.recipe.max_length) if recorded else None
         self.trainable = {name for name, parameter in self.named_parameters() if parameter.requires_grad}
         head = set(output_layer(model).parameters())
         self.head = {name for name, parameter in self.named_parameters() if parameter in head}
@@ -44,10 +47,12 @@ class Grader(lightning.LightningModule):
                 fully_shard(module, mesh=self.device_mesh["data_parallel"])
 
     def training_step(self, batch: dict[str, Any], index: int) -> torch.Tensor:
+        recorded = self.replay.prepare(batch["inputs"]) if self.replay else None
         # Dropout then depends on the step alone, so a resumed run repeats an undisturbed one.
         generator = torch.cuda.default_generators[self.device.index] if self.on_gpu else torch.default_generator
         generator.manual_seed(hash((self.seed, index, self.global_rank)) % 2**63)
-        loss = cross_entropy(self.model(**batch["inputs"]).logits.float(), batch["targets"])
+        logits = recorded() if recorded else self.model(**batch["inputs"]).logits
+        loss = cross_entropy(logits.float(), batch["targets"])
         self.log("train/loss", loss, batch_size=len(batch["targets"]))
         return loss * batch["weight"]
 

@@ -20,7 +20,7 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 
 from autorel.console import progress, say
 from autorel.errors import AutorelError
-from autorel.scoring.models import skip_unread_tokens
+from autorel.scoring.models import ready_kernels, skip_unread_tokens
 from autorel.store import documents
 from autorel.training.backbone import load_model, uses_bf16
 from autorel.training.batches import Examples, Pairs
@@ -108,7 +108,7 @@ def run(folder: Path, watch: Watch | None = None) -> None:
         filename="latest", **kept, **(every if hardware.checkpoint_seconds else {"every_n_train_steps": 1})
     )
     resumed = checkpoints / "latest.ckpt"
-    with warnings.catch_warnings(action="ignore"), watcher.stack:
+    with warnings.catch_warnings(action="ignore"), ready_kernels(), watcher.stack:
         trainer = lightning.Trainer(
             accelerator="gpu" if plan.gpu else "cpu",
             devices=plan.devices,
@@ -130,7 +130,7 @@ def run(folder: Path, watch: Watch | None = None) -> None:
         if resumed.exists():
             say(f"Resuming {plan.recipe.name} from its last checkpoint.")
         try:
-            grader = Grader(model, plan.recipe, plan.steps, plan.seed)
+            grader = Grader(model, plan)
             trainer.fit(grader, datamodule=data, ckpt_path=resumed if resumed.exists() else None)
         except torch.OutOfMemoryError as error:
             raise AutorelError(

@@ -10,18 +10,9 @@ import torch
 
 from autorel.errors import AutorelError
 from autorel.scoring.encoding import PairEncoder
-from autorel.scoring.models import model_inputs
+from autorel.scoring.models import Logits, model_inputs
 
 NAMES = {"input_ids": "ids", "token_type_ids": "types"}
-
-
-class _Logits(torch.nn.Module):
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
-        return self.model(**dict(zip(NAMES, tensors, strict=False))).logits
 
 
 def traced_graph(model: Any, encoder: PairEncoder) -> onnx.ModelProto:
@@ -32,7 +23,7 @@ def traced_graph(model: Any, encoder: PairEncoder) -> onnx.ModelProto:
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                _Logits(model).eval(),
+                Logits(model, list(inputs)).eval(),
                 tuple(inputs.values()),
                 input_names=[NAMES[name] for name in inputs],
                 dynamic_shapes=((free,) * len(inputs),),
