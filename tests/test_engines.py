@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -146,3 +147,13 @@ def test_labelling_imports_neither_torch_nor_lightning(fitted):
     loaded = subprocess.run([sys.executable, "-c", script, *keys], check=True, capture_output=True, text=True).stdout
     assert "onnxruntime" in loaded.split()
     assert not {"torch", "lightning", "transformers", "sklearn", "scipy"} & set(loaded.split())
+
+
+def test_time_lost_to_other_processes_is_not_a_cpu_stages_cost(fitted):
+    engine = Machine("cpu", workers=1).open(Workdir(fitted).stage("minilm"))
+    began = engine.clock()
+    engine.score(*PAIRS)
+    working = engine.clock()
+    time.sleep(0.5)
+    assert working > began
+    assert engine.clock() - working < 0.4

@@ -21,8 +21,10 @@ from autorel.commands.settings import CONF
 from autorel.data.grades import ESCI, Scale
 from autorel.errors import AutorelError
 from autorel.scoring.prompted import server as client
+from autorel.scoring.prompted.budget import Budget
 from autorel.scoring.prompted.remote import FAILURES_IN_A_ROW, RemoteJudge
-from autorel.scoring.prompted.rubric import Prompted
+from autorel.scoring.prompted.rubric import Prompted, write_prompted
+from autorel.scoring.serving import Machine
 
 DEFAULT = msgspec.convert(yaml.safe_load((CONF / "stage" / "prompted.yaml").read_text()), Prompted)
 KEY = "sk-made-up-for-this-test"
@@ -94,7 +96,7 @@ def mock(monkeypatch):
 def judge(mock, tmp_path):
     def make(**settings):
         recipe = replace(DEFAULT, **{"url": mock.url, "price_input": 2, "price_output": 10, "retries": 2, **settings})
-        return RemoteJudge(recipe, recipe.prompt(Scale(ESCI)), tmp_path, recipe.max_dollars)
+        return RemoteJudge(recipe, recipe.prompt(Scale(ESCI)), tmp_path, Budget(recipe.max_dollars))
 
     return make
 
@@ -225,6 +227,22 @@ def test_concurrency_does_not_overshoot_the_cap(mock, judge, usage):
     assert (0.007 if usage else 0) < len(mock.seen) * (200 * 2 + 10) / 1e6 <= 0.01
     judge().score(*pairs(40))
     assert len(mock.seen) == 40  # Nothing that was paid for is lost.
+
+
+def test_the_cap_outlasts_reopening_the_stage(mock, tmp_path):
+    recipe = replace(DEFAULT, url=mock.url, price_input=2, price_output=10, max_dollars=0.01)
+    stage, machine = write_prompted(tmp_path / "stage", recipe, Scale(ESCI), []), Machine(cache=tmp_path)
+    for _ in range(3):
+        with pytest.raises(AutorelError, match="spending cap"):
+            machine.open(stage).score(*pairs(200))
+    assert 0 < len(mock.seen) * (200 * 2 + 10) / 1e6 <= 0.01
+
+
+def test_cached_answers_do_not_count_towards_speed(mock, judge):
+    judge().score(*pairs(3))
+    again = judge()
+    again.score(*pairs(5))
+    assert again.remembered == 3
 
 
 def test_openais_key_goes_only_to_openai(mock, judge, monkeypatch):

@@ -5,18 +5,15 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from autorel.commands.project import Amount, Project
-from autorel.commands.settings import Settings, load_settings
+from autorel.bounds import Share
+from autorel.commands.project import Project
+from autorel.commands.settings import load_settings
 from autorel.console import say
 from autorel.data.files import find_files, refuse_overwrite
 from autorel.data.writing import output_format
 from autorel.errors import require
 from autorel.jobs.bulk import Task, run_job
 from autorel.jobs.labeller import Labeller
-from autorel.scoring.serving import Machine
-
-Count = Annotated[int, Meta(ge=1)]
-Fraction = Annotated[float, Meta(ge=0, le=1)]
 
 
 def run(given: Mapping[str, str]) -> None:
@@ -33,13 +30,13 @@ def run(given: Mapping[str, str]) -> None:
         columns=memory.columns,
         ignore=memory.ignore,
         encoding=memory.encoding,
-        min_confidence=settings.typed("min_confidence", Fraction | None),
+        min_confidence=settings.typed("min_confidence", Share | None),
         chunk_rows=settings.typed("chunk_rows", Annotated[int, Meta(ge=1, le=10_000_000)]),
     )
     if task.output:
         output_format(task.output)
         refuse_overwrite(task.output, [*task.inputs, *task.known])
-    labeller = Labeller(project.home, machine_of(settings, project))
+    labeller = Labeller(project.home, project.machine)
     if labeller.cascade.generated:
         say("This cascade learnt from the generated demo catalogue, so its grades mean nothing for real products.")
     if dry:
@@ -53,8 +50,3 @@ def run(given: Mapping[str, str]) -> None:
         run_job(task, labeller, settings.typed("restart", bool), settings.typed("ray", Cluster).score)
     else:
         run_job(task, labeller.rechecked(), settings.typed("restart", bool))
-
-
-def machine_of(settings: Settings, project: Project) -> Machine:
-    workers, cap = settings.typed("workers", Count | None), settings.typed("max_dollars", Amount | None)
-    return Machine(settings.typed("device", str), project.home.cache, workers, cap)

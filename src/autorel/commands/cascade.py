@@ -1,19 +1,18 @@
 """``autorel cascade``: calibrate the stages and choose the routing."""
 
 from collections.abc import Mapping
-from typing import Annotated, Literal
+from typing import Literal
 
 import numpy as np
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
-from msgspec import Meta
 
+from autorel.bounds import Count
 from autorel.commands import lineup
 from autorel.commands.labelled import Source
 from autorel.commands.project import ROUTING, Project
 from autorel.commands.settings import Settings, load_settings, refuse
 from autorel.commands.tracking import Tracker, tracking
-from autorel.commands.train import machine_of
 from autorel.console import say
 from autorel.data.splits import CALIBRATION, require_enough
 from autorel.errors import AutorelError
@@ -55,7 +54,7 @@ class Method:
             raise AutorelError("A calibrator must be a subclass of autorel.routing.calibrators.Calibrator.")
         self.search: Search | Fixed = Sweep()
         if settings["thresholds.name"] == "optuna":
-            self.search = Optuna(settings.typed("thresholds.trials", Annotated[int, Meta(ge=1)]), self.seed)
+            self.search = Optuna(settings.typed("thresholds.trials", Count), self.seed)
         elif settings["thresholds.name"] == "fixed":
             settings.refuse(["target"], "with thresholds=fixed, which leaves nothing to choose")
             self.search = Fixed(settings["thresholds.tau"])
@@ -65,7 +64,7 @@ class Method:
     def build(self, project: Project, source: Source | None, tracker: Tracker) -> dict[str, float]:
         fixed, target = isinstance(self.search, Fixed), project.memory.target
         with project.out.lock("cascade", "tuning the cascade"):
-            stages = lineup.from_stages(project, source, machine_of(project)) if source else lineup.from_table(project)
+            stages = lineup.from_stages(project, source, project.machine) if source else lineup.from_table(project)
             if self.router == "fused" and not fixed:
                 stages = stages.cheapest_first()
             rows = stages.scores.of_split("calibration")

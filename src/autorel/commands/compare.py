@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from autorel.atomic import write_bytes
+from autorel.bounds import Depth
 from autorel.commands.project import Project
 from autorel.commands.settings import Settings, load_settings
 from autorel.commands.sheets import files_of, grading_of, order_of, refuse_idle_keys, sheets_of
@@ -28,8 +29,6 @@ if TYPE_CHECKING:
 PAGE, METRICS = "report.html", "metrics.json"
 TABLES = ("causes.csv", "queries.parquet", "irrelevant.parquet", "unjudged.parquet", "labelled.parquet")
 LABELLING = ("depth", "device", "workers", "max_dollars")
-
-Depth = Annotated[int, Meta(ge=1, le=1_000_000)]
 
 
 def run(given: Mapping[str, str]) -> dict[str, Any]:
@@ -74,10 +73,9 @@ def _judge(project: Project) -> "Judge | None":
     if not project.home.has_cascade() or not project.home.cascade().stages[0].fingerprint:
         return None
     # Imported here, so that a comparison of files alone loads no engine.
-    from autorel.commands.annotate import machine_of
     from autorel.ranking.judge import Judge
 
-    return Judge(project.home, machine_of(project.settings, project))
+    return Judge(project.home, project.machine)
 
 
 def _depth(settings: Settings, k: int, has_judge: bool) -> int | None:

@@ -1,11 +1,10 @@
 """``autorel export``: labels in other tools' formats, and as training sets."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated
 
 import pyarrow as pa
-from msgspec import Meta
 
+from autorel.bounds import Depth, Share
 from autorel.commands.project import Project
 from autorel.commands.settings import Settings, load_settings
 from autorel.commands.sheets import files_of, grading_of, order_of, refuse_idle_keys, sheets_of
@@ -34,8 +33,6 @@ KEYS = {
 TABLE_KINDS = {"qrels": "tsv", "quepid": "csv", "opensearch": "json", "elasticsearch": "json"}
 """The one kind of table whose extension suits a format that is not a table of ours."""
 
-Count = Annotated[int, Meta(ge=1, le=1_000_000)]
-
 
 def run(given: Mapping[str, str]) -> None:
     settings = load_settings("export", given)
@@ -45,7 +42,7 @@ def run(given: Mapping[str, str]) -> None:
     sheets, runs, queries, products = (sheets_of(project, key) for key in ("input", "runs", "queries", "products"))
     refuse_idle_keys(project, [*sheets, *runs, *queries, *products])
     ratings = [model_ratings(sheet, project.memory.ignore, settings.sets("columns.label")) for sheet in sheets]
-    least = settings.typed("min_confidence", Annotated[float, Meta(ge=0, le=1)] | None)
+    least = settings.typed("min_confidence", Share | None)
     grading, gains = grading_of(project, ratings), settings["gains"]
     # These two know a query by its text, which two ids can share.
     catalogue = Catalogue([*sheets, *runs], queries, products, queries_by_text=format in ("quepid", "opensearch"))
@@ -109,14 +106,14 @@ def _contents(settings: Settings, format: str, graded: Graded, runs: Sequence[Sh
         case "opensearch":
             return [judgement_lists.opensearch(graded, settings["name"] or output.plain_name.stem)]
         case "elasticsearch":
-            field, k = settings.required("field", "title"), settings.typed("k", Count)
+            field, k = settings.required("field", "title"), settings.typed("k", Depth)
             return [judgement_lists.elasticsearch(graded, settings["index"], field, k)]
         case "pairs":
             return [training_sets.pairs(graded)]
         case "triplets":
             order = order_of(settings, runs)
             ranked = [Run.read(sheet.file.name, sheet, graded.catalogue, order, len(sheet)) for sheet in runs]
-            return [training_sets.triplets(graded, settings.typed("negatives", Count), ranked)]
+            return [training_sets.triplets(graded, settings.typed("negatives", Depth), ranked)]
     table, features = training_sets.groups(graded, format, settings["features"] or [])
     if output.format:
         return [table]

@@ -1,12 +1,12 @@
 """A project's labelled pairs, from wherever its ``data`` key points."""
 
 import json
-from typing import Annotated, Any
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from msgspec import Meta
 
+from autorel.bounds import Count
 from autorel.commands.project import Project
 from autorel.console import say
 from autorel.data.demo import GRADES, generate
@@ -60,7 +60,7 @@ def _read(project: Project) -> Labelled:
 
     grades: tuple[str, ...] | None = None
     if name == "demo":
-        count = settings.typed("data.queries", Annotated[int, Meta(ge=1)]) if settings.sets("data") else None
+        count = settings.typed("data.queries", Count) if settings.sets("data") else None
         table, grades = generate(count or memory.data["queries"]), GRADES
     elif name == "esci":
         table, grades = read_esci(path, memory.data["locale"]), ESCI

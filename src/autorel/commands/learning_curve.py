@@ -9,7 +9,7 @@ from autorel.commands.arguments import parse_arguments
 from autorel.commands.labelled import Source
 from autorel.commands.project import Project
 from autorel.commands.settings import load_settings
-from autorel.commands.train import Order, machine_of
+from autorel.commands.train import Order
 from autorel.data.labels import Labelled
 from autorel.data.splits import sample_queries
 from autorel.data.text import query_groups
@@ -47,7 +47,7 @@ def learning_curve(workdir: Workdir, shares: list[float]) -> dict[str, Any]:
             folder, part, Request(order.recipe, order.hardware, order.seed, f"{order.digest(source)}-{share}")
         )
         assert made
-        probabilities, _ = score_held_out(made, part, machine_of(project))
+        probabilities, _ = score_held_out(made, part, project.machine)
         shutil.rmtree(folder, ignore_errors=True)
         outcomes.append((probabilities.argmax(1) == rows["label"].to_numpy())[judged].astype(np.float64))
         points.append({"pairs": len(part.rows("train")), **resampled_mean(outcomes[-1], groups)._asdict()})

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from autorel.bounds import Amount
 from autorel.commands.labelled import Source
-from autorel.commands.project import Amount, Project
+from autorel.commands.project import Project
 from autorel.console import say
 from autorel.data.grades import Scale
 from autorel.data.scores import Scores, read_scores, with_stage

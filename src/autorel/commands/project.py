@@ -2,17 +2,19 @@
 
 import secrets
 import time
+from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
-from msgspec import Meta
 
+from autorel.bounds import Amount, Count
 from autorel.commands.settings import Settings
 from autorel.console import say
 from autorel.data.columns import Columns
 from autorel.data.grades import Scale
 from autorel.routing.target import Target
+from autorel.scoring.serving import Machine
 from autorel.store import documents
 from autorel.store.stages import Stage
 from autorel.store.workdir import Workdir
@@ -20,8 +22,6 @@ from autorel.store.workdir import Workdir
 DATA = ("data", "columns", "grades", "ignore", "encoding", "price_hour", "scores")
 ROUTING = (*DATA, "stages", "costs", "target")
 GOALS = ("accuracy", "max_drop", "cost")
-
-Amount = Annotated[float, Meta(ge=0, le=1e300)]
 
 
 def absolute(path: Any) -> Any:
@@ -90,6 +90,12 @@ class Project:
     @property
     def scale(self) -> Scale | None:
         return Scale(tuple(self.memory.grades)) if self.memory.grades else None
+
+    @cached_property
+    def machine(self) -> Machine:
+        limits = {"workers": Count | None, "max_dollars": Amount | None}
+        given = {key: self.settings.typed(key, kind) for key, kind in limits.items() if key in self.settings.values}
+        return Machine(self.settings.typed("device", str), self.home.cache, **given)
 
     def stage_names(self) -> list[str]:
         return sorted({*self.home.stage_names(), *self.out.stage_names()})

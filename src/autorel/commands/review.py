@@ -1,10 +1,8 @@
 """``autorel review``: send pairs to people, and take their grades back."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated
 
-from msgspec import Meta
-
+from autorel.bounds import Count
 from autorel.commands.arguments import as_typed
 from autorel.commands.project import Project
 from autorel.commands.settings import Settings, load_settings
@@ -38,7 +36,7 @@ def run(given: Mapping[str, str]) -> None:
 def _send(project: Project) -> None:
     settings, home = project.settings, project.home
     output, pick = settings.required("output", "queue.csv"), settings.typed("pick", Pick)
-    size = settings.typed("size", Annotated[int, Meta(ge=1)] | None) or (QUERIES if pick == "queries" else PAIRS)
+    size = settings.typed("size", Count | None) or (QUERIES if pick == "queries" else PAIRS)
     require_new(output)
     files, cascade = find_files(settings["input"]), home.cascade()
     picker = Picker(pick, size, settings.typed("seed", int) % 2**32, cascade.scale, project.memory.columns)

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from autorel.commands.project import Amount, Project
+from autorel.bounds import Amount
+from autorel.commands.project import Project
 from autorel.commands.settings import Settings
 from autorel.data.files import File, find_files
 from autorel.data.grades import Scale

@@ -15,7 +15,6 @@ from autorel.data.files import find_files
 from autorel.errors import AutorelError, require, suggest
 from autorel.scoring.heldout import score_held_out
 from autorel.scoring.prompted.rubric import Prompted, write_prompted
-from autorel.scoring.serving import Machine
 from autorel.store.stages import Stage
 from autorel.store.workdir import check_stage_name
 from autorel.training.lessons import inputs_digest
@@ -40,10 +39,6 @@ def run(given: Mapping[str, str]) -> dict[str, float]:
             f"To use it, add it to the line-up: autorel cascade stages={as_typed([*project.memory.stages, order.name])}"
         )
     return stage.info.validation if stage else {}
-
-
-def machine_of(project: Project) -> Machine:
-    return Machine(project.settings.typed("device", str), project.home.cache)
 
 
 class Order:
@@ -92,13 +87,15 @@ class Order:
                 made = self._train(folder, project, source, tracker)
             if made is None:
                 return None
-            _, serving = score_held_out(made, labelled, machine_of(project))
+            _, serving = score_held_out(made, labelled, project.machine)
             stage = project.out.install_stage(made)
             shutil.rmtree(folder)
         source.keep()
         project.remember(DATA)
         tracker.stage(stage, serving)
-        say(f"{self.name} scores {serving.pairs_per_second:,.0f} pairs a second, in {serving.precision}.")
+        if serving.pairs_per_second:
+            precision = "" if self.prompted else f", in {serving.precision}"
+            say(f"{self.name} scores {serving.pairs_per_second:,.0f} pairs a second{precision}.")
         return stage
 
     def _train(self, folder: Path, project: Project, source: Source, tracker: Tracker) -> Stage | None:
@@ -106,8 +103,6 @@ class Order:
         from autorel.commands.teaching import teach
         from autorel.training.stage import Request, train_stage
 
-        taught = (
-            teach(self.settings, project, source.labelled, machine_of(project)) if self.settings["teacher"] else None
-        )
+        taught = teach(self.settings, project, source.labelled, project.machine) if self.settings["teacher"] else None
         request = Request(self.recipe, self.hardware, self.seed, self.digest(source), self.origin())
         return train_stage(folder, source.labelled, request, taught, tracker.curves(self.name))

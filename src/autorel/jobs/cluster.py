@@ -8,11 +8,11 @@ import logging
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
-from msgspec import Meta
 
+from autorel.bounds import Count
 from autorel.errors import AutorelError
 from autorel.jobs.chunks import Chunks
 from autorel.jobs.labeller import Labeller
@@ -53,7 +53,7 @@ class Cluster:
     """``actors`` and ``devices`` have one entry for each stage of the line-up."""
 
     address: str | None
-    actors: list[Annotated[int, Meta(ge=1)]] | None
+    actors: list[Count] | None
     devices: list[Literal["cpu", "gpu"]] | None
 
     def score(self, chunks: Chunks, pending: list[int], labeller: Labeller) -> Iterator[int]:

@@ -46,8 +46,7 @@ class Labeller:
         if stage not in self.scorers:
             stored, machine = self.workdir.stage_of(self.cascade.stages[stage]), self.machines[stage]
             if self.scorers and not machine.has_room(stored):  # Then the stages take turns.
-                # A paid service takes no room, and opening it again would start its spending cap afresh.
-                self.scorers = {at: each for at, each in self.scorers.items() if each.dollars_per_million() is not None}
+                self.scorers.clear()
                 gc.collect()
             self.scorers[stage] = machine.open(stored)
         return self.scorers[stage]

@@ -48,6 +48,7 @@ def _cost(evaluation: Evaluation) -> Figure:
     for name, place in zip(stages, places, strict=True):
         axes.annotate(name, place, (0, -14), textcoords="offset points", ha="center", color=GREY)
     if cascade.costs.min() > 0:
+        axes.set_xlim(cascade.costs.min() / 1.3, cascade.costs.sum() * 1.3)
         axes.set_xscale("log")
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.xaxis.set_major_formatter(FuncFormatter(lambda cost, _: f"{cost:g}"))

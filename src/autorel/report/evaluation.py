@@ -105,12 +105,13 @@ class Evaluation:
     def _recalibrated_accuracy(self, index: int) -> float:
         """With a weight and a bias for each grade, which can change the answer: a prompted model's are often off."""
         from sklearn.linear_model import LogisticRegression
+        from sklearn.pipeline import make_pipeline
+        from sklearn.preprocessing import StandardScaler
 
         if len(set(self.calibration.labels)) < 2:
             return float(self.test.right[index].mean())
-        model = LogisticRegression(max_iter=500).fit(
-            log(self.calibration.probabilities[index]), self.calibration.labels
-        )
+        model = make_pipeline(StandardScaler(), LogisticRegression(max_iter=2000))
+        model.fit(log(self.calibration.probabilities[index]), self.calibration.labels)
         return float(model.score(log(self.test.probabilities[index]), self.test.labels))
 
     def _rater_agreement(self) -> dict[str, float] | None:

@@ -194,8 +194,9 @@ class Tuner:
             return ""
         more, cost = min(hopes)
         return (
-            f"A cascade that costs {cost:.3g} meets the target on these rows, but cannot be certified. That would take "
-            f"about {more:,} more labelled calibration queries; target.confidence=null accepts the estimate."
+            f"A cascade that costs {1 - cost / chosen.cost:.0%} less meets the target on these rows, but cannot be "
+            f"certified. That would take about {more:,} more labelled calibration queries; "
+            "target.confidence=null accepts the estimate."
         )
 
     def _most_accurate(self, target: Target, budget: float) -> Tuned:

@@ -1,5 +1,6 @@
 """The CPU engine: ONNX Runtime, one single-threaded worker a core, and no padding."""
 
+import time
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +47,10 @@ class CpuEngine(Engine):
         width = int(self.session.get_modelmeta().custom_metadata_map["width"])
         budget = max(FEWEST_TOKENS, CACHED_VALUES // width)
         super().__init__(encoder, grades, workers or usable_cores(), budget, pad=False)
+
+    def clock(self) -> float:
+        """The cores' own time, so that another busy process does not make a stage seem dear."""
+        return time.process_time() / self.workers
 
     def logits(self, tokens: Tokens, rows: np.ndarray) -> np.ndarray:
         return self.session.run(None, feed(self.session, tokens, rows))[0]

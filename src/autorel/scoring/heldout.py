@@ -1,7 +1,5 @@
 """Scoring the calibration and test rows with the engine that will serve, and timing it."""
 
-import time
-
 import msgspec
 import numpy as np
 import pyarrow as pa
@@ -43,16 +41,16 @@ def score_held_out(stage: Stage, labelled: Labelled, machine: Machine) -> tuple[
         queries, titles = ([pairs[row][part] for row in missing] for part in (0, 1))
         if serving.engine != "prompted":
             scorer.score(queries[:WARM_UP], titles[:WARM_UP])
-        began = time.perf_counter()
+        began = scorer.clock()
         probabilities[missing] = score_with_progress(scorer, queries, titles, f"Scoring held-out rows with {name}")
-        seconds = time.perf_counter() - began
+        seconds = max(scorer.clock() - began, 1e-6)
         if (failed := np.isnan(probabilities).any(1)).mean() > MOST_FAILED:
             reason = scorer.failure(*pairs[failed.argmax()])
             raise AutorelError(f"{name} failed on {failed.sum():,} of {len(pairs):,} held-out rows: {reason}")
         if serving.pairs_per_second is None:
             serving = msgspec.structs.replace(
                 serving,
-                pairs_per_second=len(missing) / seconds,
+                pairs_per_second=(len(missing) - scorer.remembered) / seconds,
                 workers=scorer.workers,
                 dollars_per_million=scorer.dollars_per_million(),
             )

@@ -15,6 +15,13 @@ class Scorer(ABC):
     cut = 0
     """How many pairs so far were too long for the model."""
 
+    remembered = 0
+    """How many were answered from a cache."""
+
+    def clock(self) -> float:
+        """Seconds from some start, by which to measure this scorer's speed."""
+        return time.perf_counter()
+
     @abstractmethod
     def score(self, queries: Sequence[str], titles: Sequence[str]) -> np.ndarray:
         """float64 of shape (pairs, grades), worst grade first. A pair that could not be scored is all NaN."""

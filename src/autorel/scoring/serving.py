@@ -1,7 +1,7 @@
 """From a stored stage to a scorer on this machine."""
 
 import ctypes
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from autorel.console import say
 from autorel.errors import AutorelError, require
 from autorel.scoring.encoding import PairEncoder
 from autorel.scoring.memory import free_memory
+from autorel.scoring.prompted.budget import Budget
 from autorel.scoring.scorer import Scorer
 from autorel.store import documents
 from autorel.store.stages import Serving, Stage
@@ -36,6 +37,7 @@ class Machine:
     cache: Path | None = None
     workers: int | None = None
     max_dollars: float | None = None
+    _budgets: dict[str, Budget] = field(default_factory=dict, init=False, compare=False)
 
     def on_gpu(self) -> bool:
         if self.device not in ("auto", "cpu", "gpu"):
@@ -87,9 +89,8 @@ class Machine:
         if recipe.url:
             from autorel.scoring.prompted.remote import RemoteJudge
 
-            return RemoteJudge(
-                recipe, prompt, self.cache, recipe.max_dollars if self.max_dollars is None else self.max_dollars
-            )
+            fresh = Budget(recipe.max_dollars if self.max_dollars is None else self.max_dollars)
+            return RemoteJudge(recipe, prompt, self.cache, self._budgets.setdefault(recipe.name, fresh))
         require("torch", "train", "A local prompted model")
         from autorel.scoring.prompted.local import LocalJudge
 

@@ -7,14 +7,11 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from autorel.bounds import Amount, Count, Positive, Share
 from autorel.errors import AutorelError
 
 LONGEST_UNCHECKED = 5000
 FEWEST_STEPS = 200
-
-Count = Annotated[int, Meta(ge=1)]
-Share = Annotated[float, Meta(ge=0, le=1)]
-Positive = Annotated[float, Meta(gt=0)]
 
 
 @dataclass(frozen=True)
@@ -61,7 +58,7 @@ class Hardware:
     accumulate_grad_batches: Count
     max_epochs: Count | None
     max_steps: Count | None
-    checkpoint_seconds: Annotated[float, Meta(ge=0)]
+    checkpoint_seconds: Amount
 
     def node_rank(self) -> int:
         if self.num_nodes == 1:

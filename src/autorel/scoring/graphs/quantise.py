@@ -19,7 +19,6 @@ from autorel.scoring.graphs.builder import OPSETS, Builder, save_graph
 SMOOTHING = (0.5, 0.75)
 WORTH_SMOOTHING = 0.6
 """Smoothing costs a pass over the activations, so it must cut their squared error to this share."""
-HEADROOM = 1.0
 
 
 class Channels:
@@ -72,7 +71,7 @@ def plan(channels: Channels, weights: np.ndarray) -> Plan:
 
     def planned(factors: np.ndarray | None) -> Plan:
         scale = np.ones(len(weights), np.float32) if factors is None else factors
-        low, high = HEADROOM * (channels.low * scale).min(), HEADROOM * (channels.high * scale).max()
+        low, high = (channels.low * scale).min(), (channels.high * scale).max()
         step = max(high - low, 1e-12) / 255
         noise = step**2 * (powers / scale**2).sum()
         noise += (weight_steps(weights / scale[:, None]) ** 2).sum() * (channels.variance * scale**2).sum()

@@ -23,9 +23,9 @@ FAILURES_IN_A_ROW = 50
 
 
 class RemoteJudge(Scorer):
-    def __init__(self, recipe: Prompted, prompt: Prompt, cache: Path | None, max_dollars: float) -> None:
+    def __init__(self, recipe: Prompted, prompt: Prompt, cache: Path | None, budget: Budget) -> None:
         self.recipe, self.prompt = recipe, prompt
-        self.server, self._cache = Server(recipe, Budget(max_dollars)), AnswerCache(cache)
+        self.server, self._cache = Server(recipe, budget), AnswerCache(cache)
         self._failures: dict[str, str] = {}
         self._lock, self._failing, self._estimating = threading.Lock(), 0, False
         self._pairs = self._read = self._written = 0
@@ -37,6 +37,7 @@ class RemoteJudge(Scorer):
         messages = [self.prompt.message(query, title) for query, title in zip(queries, titles, strict=True)]
         self.cut += sum(map(self.prompt.cuts, queries, titles))
         answers = {message: self._cache.get(self._request(message)) for message in dict.fromkeys(messages)}
+        self.remembered += sum(answers[message] is not None for message in messages)
         answers |= self._ask_all([message for message, answer in answers.items() if answer is None])
         result = np.full((len(messages), len(self.prompt.scale)), np.nan)
         for row, message in enumerate(messages):

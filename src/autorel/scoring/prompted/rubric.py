@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Meta
 
 from autorel.atomic import write_bytes
+from autorel.bounds import Amount, Count
 from autorel.data.grades import Scale
 from autorel.errors import AutorelError
 from autorel.scoring.prompted.prompt import Prompt, default_rubric
@@ -31,9 +32,6 @@ SERVER_KEYS = (
     "timeout",
 )
 
-Count = Annotated[int, Meta(ge=1)]
-Dollars = Annotated[float, Meta(ge=0, le=1e300)]
-
 
 @dataclass(frozen=True)
 class Prompted:
@@ -46,9 +44,9 @@ class Prompted:
     precision: Literal["auto", "bf16", "float32"]
     url: str | None
     key_env: str | None
-    price_input: Dollars | None
-    price_output: Dollars | None
-    max_dollars: Dollars
+    price_input: Amount | None
+    price_output: Amount | None
+    max_dollars: Amount
     max_tokens: Count
     concurrency: Annotated[int, Meta(ge=1, le=1024)]
     retries: Annotated[int, Meta(ge=0)]
