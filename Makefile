@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEER := torch==2.9.1 'datasets>=4' psutil
 
-.PHONY: demo test lint bench peers
+.PHONY: demo test lint light bench peers
 
 # uv resolves and installs in seconds; the environment keeps pip for everything else.
 .venv/%.installed: pyproject.toml
@@ -25,6 +25,15 @@ lint: .venv/dev.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The install without extras, at the newest versions that it allows: there, transformers holds none of them back.
+light: .venv/dev.installed
+	rm -rf runs/light && mkdir -p runs && cp -r tests/stored/format1 runs/light
+	$(BIN)/uv venv --quiet --python $(BIN)/python runs/light/env
+	$(BIN)/uv pip install --quiet --python runs/light/env --reinstall-package autorel .
+	cd runs/light && env/bin/autorel annotate workdir=work input=pairs.csv output=graded.xlsx
+	cd runs/light && env/bin/autorel review workdir=work input=graded.xlsx output=queue.csv
+	cd runs/light && env/bin/autorel cascade workdir=work && env/bin/autorel evaluate workdir=work
 
 bench: .venv/bench.installed
 

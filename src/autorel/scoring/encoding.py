@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from tokenizers import Tokenizer
 
+from autorel.store.documents import damaged
+
 CHARACTERS_A_TOKEN = 50
 """Text is cut to this many characters for each token of room, which bounds the time that tokenising takes."""
 SLAB = 16_384
@@ -69,7 +71,12 @@ class PairEncoder:
 
     @classmethod
     def load(cls, model: Path, max_length: int) -> "PairEncoder":
-        return cls(Tokenizer.from_file(str(model / "tokenizer.json")), max_length)
+        path = model / "tokenizer.json"
+        try:
+            tokenizer = Tokenizer.from_file(str(path))
+        except Exception as error:  # tokenizers raises nothing narrower.
+            raise damaged(path, error) from error
+        return cls(tokenizer, max_length)
 
     def encode(self, queries: Sequence[str], titles: Sequence[str]) -> Tokens:
         slabs = [self._slab(queries[at : at + SLAB], titles[at : at + SLAB]) for at in range(0, len(queries), SLAB)]

@@ -13,7 +13,6 @@ from autorel.scoring.encoding import PairEncoder
 from autorel.scoring.memory import free_memory
 from autorel.scoring.prompted.budget import Budget
 from autorel.scoring.scorer import Scorer
-from autorel.store import documents
 from autorel.store.stages import Serving, Stage
 
 
@@ -108,7 +107,4 @@ class Machine:
 
 
 def _encoder(stage: Stage) -> PairEncoder:
-    try:
-        return PairEncoder.load(stage.model, stage.info.recipe["max_length"])
-    except Exception as error:  # tokenizers raises nothing narrower.
-        raise documents.damaged(stage.model / "tokenizer.json", error) from error
+    return PairEncoder.load(stage.model, stage.info.recipe["max_length"])
