@@ -117,6 +117,16 @@ def test_a_cascade_outlives_retraining_and_can_be_restored(autorel, workdir, qui
     assert answers(workdir) == before
 
 
+def test_a_restored_cascade_brings_back_its_target_line_up_and_costs(autorel, workdir):
+    here = f"workdir={workdir}"
+    autorel("cascade", here, "stages=[minilm2,minilm]", "costs=[1,3]", "target.max_drop=0.1", "target.confidence=null")
+    before = (workdir / "cascade.json").read_text()
+    autorel("cascade", here, "stages=[minilm]", "costs=[7]", "target.cost=9")
+    autorel("cascade", here, "restore=true")
+    autorel("cascade", here)
+    assert (workdir / "cascade.json").read_text() == before
+
+
 def test_annotating_the_test_rows_gives_the_reported_answers(autorel, workdir):
     reported = pq.read_table(workdir / "report/predictions.parquet")
     pq.write_table(reported.select(["query", "title"]), "in.parquet")

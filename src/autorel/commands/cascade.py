@@ -121,5 +121,13 @@ def _restore(project: Project) -> dict[str, float]:
         if previous is None:
             raise AutorelError(f"{project.home.root} has no earlier cascade to restore.")
         project.home.install_cascade(previous)
+    # Or the next fit would tune for the target and line-up that were just given up.
+    memory = project.memory
+    memory.target = previous.target or memory.target
+    if all(member.fingerprint for member in previous.stages):
+        project.leave_scores()
+        memory.stages = previous.names
+        memory.costs = {} if previous.dollars else {member.name: member.cost for member in previous.stages}
+    project.remember(ROUTING)
     say(f"Restored the previous cascade; the same command swaps back. {_describe(previous)}")
     return {"accuracy": previous.accuracy, "cost": previous.cost}
