@@ -52,7 +52,7 @@ def test_scales_are_inferred(labels, names, places):
     [
         (["1", "2.33"], "average"),
         (["Good", "Bad"], "grades="),
-        (["1"], "at least two"),
+        (["1"], "only the grade '1'"),
         (["0", "1"] * 99 + ["11"], "11"),
     ],
 )

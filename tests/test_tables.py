@@ -54,6 +54,7 @@ def test_only_a_well_formed_quoted_field_loses_its_quotes():
         ("query,title\na,b\nc,caf\xe9\n".encode("cp1252"), "a.csv", "line 3.*encoding="),
         ('{"query": "a", "title": "b"}\n{"query": ', "a.jsonl", "line 2"),
         ("search,title\na,b\n", "a.csv", "no column 'query'.*columns.query"),
+        ("search,name\na,b\n", "a.csv", "'query', no column 'title'.*columns.query=NAME columns.title=NAME"),
         ("", "a.csv", "empty"),
         ("query,title\n", "a.parquet", "damaged"),
         ("query,title\n", "a.xlsx", "damaged"),

@@ -57,12 +57,12 @@ def has_columns(header: Sequence[str], needs: Needs) -> bool:
 
 
 def require_columns(header: Sequence[str], needs: Needs, source: str) -> None:
-    for need in needs:
-        if not has_columns(header, [need]):
-            shown = ", ".join(repr(name[:40]) for name in header[:20])
-            key = next(iter(need.values()))
-            fix = f" Name yours with {key}=NAME." if key else ""
-            raise AutorelError(f"{source} has no column {' or '.join(map(repr, need))}; it has {shown}.{fix}")
+    if missing := [need for need in needs if not has_columns(header, [need])]:
+        lacks = ", no column ".join(" or ".join(map(repr, need)) for need in missing)
+        shown = ", ".join(repr(name[:40]) for name in header[:20])
+        keys = dict.fromkeys(f"{key}=NAME" for need in missing if (key := next(iter(need.values()))))
+        fix = f" Name yours with {' '.join(keys)}." if keys else ""
+        raise AutorelError(f"{source} has no column {lacks}; it has {shown}.{fix}")
 
 
 def add_columns(table: pa.Table, new: Mapping[str, pa.Array | pa.ChunkedArray]) -> pa.Table:

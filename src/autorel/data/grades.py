@@ -94,7 +94,8 @@ def infer_scale(labels: Sequence[str], source: str) -> Scale:
     for label, count in spelt.items():
         counts[parse_label(label)] += count
     if len(counts) < 2:
-        raise AutorelError(f"{source} has {len(counts)} different grades, and at least two are needed.")
+        found = f"only the grade {next(iter(spelt))!r}" if spelt else "no grades"
+        raise AutorelError(f"{source} has {found}, and at least two are needed.")
     for names in KNOWN:
         if set(counts) <= set(map(fold, names)):
             return Scale(names)
