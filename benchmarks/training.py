@@ -49,7 +49,7 @@ def peer(recipe, lesson, test, folder, bf16, seed):
         report_to="none",
         disable_tqdm=True,
     )
-    rows = Dataset.from_dict({"query": lesson.queries, "title": lesson.titles, "label": lesson.targets.argmax(1)})
+    rows = Dataset.from_dict(lesson.table.select(["query", "title", "label"]).take(lesson.rows).to_pydict())
     trainer, began = CrossEncoderTrainer(model, settings, rows), time.perf_counter()
     trainer.train()
     seconds = time.perf_counter() - began

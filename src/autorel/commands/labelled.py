@@ -34,6 +34,7 @@ class Source:
         table = self.labelled.table
         splits = pc.index_in(table["split"], pa.array(SPLITS)).to_numpy()
         require_enough(table["query"].to_pylist(), splits, (TRAIN, CALIBRATION, TEST))
+        pa.default_memory_pool().release_unused()  # The file's own table.
         counts = ", ".join(f"{(splits == index).sum():,} {name}" for index, name in enumerate(SPLITS))
         kind = "generated" if self.labelled.generated else "labelled"
         say(f"{len(table):,} {kind} pairs ({counts}), graded {self.labelled.scale}.")

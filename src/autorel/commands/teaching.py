@@ -1,6 +1,7 @@
 """A teacher's calibrated probabilities on unlabelled pairs, for ``train teacher=…``."""
 
 import numpy as np
+import pyarrow as pa
 
 from autorel.commands.project import Project
 from autorel.commands.settings import Settings
@@ -44,4 +45,4 @@ def teach(settings: Settings, project: Project, labelled: Labelled, machine: Mac
             score_with_progress(machine.open(stage), queries, titles, f"Asking {teacher}")
         )
     kept = np.flatnonzero(~np.isnan(targets).any(1))
-    return Lesson([queries[row] for row in kept], [titles[row] for row in kept], targets[kept].astype(np.float32))
+    return Lesson(pa.table({"query": queries, "title": titles}), kept, targets[kept].astype(np.float32))

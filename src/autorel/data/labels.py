@@ -31,6 +31,10 @@ class Labelled:
     def rows(self, *splits: str) -> pa.Table:
         return self.table.filter(pc.is_in(self.table["split"], pa.array(splits)))
 
+    def places(self, split: str) -> np.ndarray:
+        """The row numbers of a split, for where a copy of its text would be too large."""
+        return np.flatnonzero(pc.equal(self.table["split"], split))
+
     def splits_of(self, queries: list[str]) -> np.ndarray:
         """The split of further queries: the one that they have here, or else that of their hash."""
         stated = [*self.table["split"].to_pylist(), *[""] * len(queries)]

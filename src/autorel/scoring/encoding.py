@@ -13,7 +13,7 @@ from autorel.store.documents import damaged
 
 CHARACTERS_A_TOKEN = 50
 """Text is cut to this many characters for each token of room, which bounds the time that tokenising takes."""
-SLAB = 16_384
+SLAB = 8192
 
 
 class Batch(NamedTuple):
@@ -33,6 +33,11 @@ class Tokens:
     lengths: np.ndarray
     second: np.ndarray
     cut: int
+
+    @classmethod
+    def joined(cls, parts: Sequence["Tokens"]) -> "Tokens":
+        ids, lengths, second = (np.concatenate([vars(p)[key] for p in parts]) for key in ("ids", "lengths", "second"))
+        return cls(ids, np.cumsum(lengths) - lengths, lengths, second, sum(part.cut for part in parts))
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -79,11 +84,7 @@ class PairEncoder:
         return cls(tokenizer, max_length)
 
     def encode(self, queries: Sequence[str], titles: Sequence[str]) -> Tokens:
-        slabs = [self._slab(queries[at : at + SLAB], titles[at : at + SLAB]) for at in range(0, len(queries), SLAB)]
-        ids, lengths, second, cut = (np.concatenate(parts) for parts in zip(*slabs, strict=True))
-        return Tokens(ids, np.cumsum(lengths) - lengths, lengths, second, int(cut.sum()))
-
-    def _slab(self, queries: Sequence[str], titles: Sequence[str]) -> tuple[np.ndarray, ...]:
+        """It needs kilobytes a pair while it works, so give it at most ``SLAB`` pairs at a time."""
         places: dict[str, int] = {}
         chosen = np.array([places.setdefault(text, len(places)) for text in chain(queries, titles)]).reshape(2, -1)
         texts = [text[: CHARACTERS_A_TOKEN * self.max_length] for text in places]
@@ -104,4 +105,5 @@ class PairEncoder:
         runs = np.column_stack(np.broadcast_arrays(head, kept_query, len(self.middle), kept_title, len(self.suffix)))
         counts = runs.ravel()
         ids = pool[np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())]
-        return ids, runs.sum(1), kept_query + self._to_second, kept_query + kept_title < query_size + title_size
+        lengths, cut = runs.sum(1), kept_query + kept_title < query_size + title_size
+        return Tokens(ids, np.cumsum(lengths) - lengths, lengths, kept_query + self._to_second, int(cut.sum()))

@@ -7,10 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from autorel.routing.logistic import softmax
-from autorel.scoring.encoding import PairEncoder, Tokens
+from autorel.scoring.encoding import SLAB, PairEncoder, Tokens
 from autorel.scoring.scorer import Scorer
-
-SLAB = 8192
 
 
 def plan_batches(lengths: np.ndarray, budget: int, pad: bool) -> list[np.ndarray]:

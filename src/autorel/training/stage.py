@@ -4,19 +4,19 @@ import csv
 import shutil
 import time
 from dataclasses import asdict, dataclass, field
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import torch
 
-from autorel.console import duration, say
+from autorel.console import duration, progress, say
 from autorel.data.labels import Labelled
-from autorel.data.text import query_hashes
 from autorel.data.writing import write_table
 from autorel.errors import AutorelError
 from autorel.scoring.cpu import usable_cores
-from autorel.scoring.encoding import PairEncoder
+from autorel.scoring.encoding import PairEncoder, Tokens
 from autorel.store import documents
 from autorel.store.stages import Stage, StageInfo, digest_folder
 from autorel.training import backbone
@@ -64,14 +64,12 @@ def train_stage(
     tokenizer.save_pretrained(prepared / "model")
     encoder = PairEncoder.load(prepared / "model", recipe.max_length)
     train, validation = split_lessons(labelled)
-    train += taught or Lesson([], [], train.targets[:0])
-    for name, lesson in (("train", train), ("validation", validation)):
-        tokens = encoder.encode(lesson.queries, lesson.titles)
-        Examples(tokens, lesson.targets).save(prepared / name)
-        if tokens.cut:
-            say(f"{tokens.cut:,} {name} pairs are cut to stage.max_length={recipe.max_length} tokens.")
+    lessons = [train, taught] if taught else [train]
+    rows = _tokenise(lessons, encoder, prepared / "train")
+    _tokenise([validation], encoder, prepared / "validation")
+    pa.default_memory_pool().release_unused()
 
-    steps, validations = hardware.schedule(recipe, len(train))
+    steps, validations = hardware.schedule(recipe, rows)
     grades = list(labelled.scale.names)
     plan = Plan(
         recipe=recipe,
@@ -86,7 +84,7 @@ def train_stage(
         checkpoints=str(checkpoints.resolve()),
     )
     documents.save(plan, prepared / "plan.json")
-    say(f"Training {recipe.name} on {len(train):,} pairs for {steps:,} steps, on the {'GPU' if gpu else 'CPU'}.")
+    say(f"Training {recipe.name} on {rows:,} pairs for {steps:,} steps, on the {'GPU' if gpu else 'CPU'}.")
     began = time.perf_counter()
     if not (checkpoints / "outcome.json").exists():
         if plan.distributed:
@@ -106,7 +104,8 @@ def train_stage(
     _save_best(plan, made.model)
     shutil.copytree(checkpoints / "logs", made.folder / "logs")
     write_table(_probe(labelled), made.probe)
-    write_table(pa.table({"hash": np.unique(query_hashes(train.queries + validation.queries))}), made.trained_on)
+    hashes = np.concatenate([lesson.query_hashes() for lesson in (*lessons, validation)])
+    write_table(pa.table({"hash": np.unique(hashes)}), made.trained_on)
     info = StageInfo(
         name=recipe.name,
         kind="trained",
@@ -121,6 +120,20 @@ def train_stage(
     documents.save(info, made.folder / "stage.json")
     say(f"Trained {recipe.name} in {duration(seconds)}: validation accuracy {measured['accuracy']:.3f}.")
     return made
+
+
+def _tokenise(lessons: list[Lesson], encoder: PairEncoder, folder: Path) -> int:
+    """Save the lessons' tokens and targets, and return the number of rows."""
+    parts, done = [], 0
+    with progress("Tokenising", sum(map(len, lessons))) as update:
+        for slab in chain.from_iterable(lesson.slabs() for lesson in lessons):
+            parts.append(encoder.encode(*slab))
+            update(done := done + len(parts[-1]), "")
+    tokens = Tokens.joined(parts)
+    Examples(tokens, np.vstack([lesson.targets for lesson in lessons])).save(folder)
+    if tokens.cut:
+        say(f"{tokens.cut:,} {folder.name} pairs are cut to stage.max_length={encoder.max_length} tokens.")
+    return done
 
 
 def _devices(hardware: Hardware, recipe: Recipe) -> tuple[bool, int]:
@@ -158,6 +171,6 @@ def _save_best(plan: Plan, folder: Path) -> None:
 def _probe(labelled: Labelled) -> pa.Table:
     parts = []
     for split, count in PROBE_ROWS.items():
-        rows = labelled.rows(split)
-        parts.append(rows.take(np.random.default_rng(0).permutation(len(rows))[:count]))
+        rows = labelled.places(split)
+        parts.append(labelled.table.take(np.random.default_rng(0).permutation(rows)[:count]))
     return pa.concat_tables(parts).select(["query", "title", "split"])
