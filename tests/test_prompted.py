@@ -20,6 +20,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from autorel.commands.settings import CONF
 from autorel.data.grades import ESCI, Scale
 from autorel.errors import AutorelError
+from autorel.scoring.prompted.budget import Budget
 from autorel.scoring.prompted.local import LEAD_IN, LocalJudge
 from autorel.scoring.prompted.remote import RemoteJudge
 from autorel.scoring.prompted.rubric import Prompted, read_prompted, write_prompted
@@ -202,10 +203,10 @@ def test_a_real_server_gives_the_models_own_answers(tmp_path, unused_port):
             assert server.poll() is None and time.monotonic() < deadline, (tmp_path / "log").read_text()
             time.sleep(0.2)
         recipe = replace(SERVED, url=f"http://127.0.0.1:{port}/v1", model=folder, max_tokens=1, concurrency=2)
-        judge = RemoteJudge(recipe, prompt := recipe.prompt(SCALE), None, 1)
+        judge = RemoteJudge(recipe, prompt := recipe.prompt(SCALE), None, Budget(1))
         probabilities = judge.score(QUERIES, TITLES)
         with pytest.raises(AutorelError, match=r"stage\.url"):
-            RemoteJudge(replace(recipe, url=f"http://127.0.0.1:{port}"), prompt, None, 1).score(QUERIES, TITLES)
+            RemoteJudge(replace(recipe, url=f"http://127.0.0.1:{port}"), prompt, None, Budget(1)).score(QUERIES, TITLES)
     finally:
         server.kill()
         server.wait()

@@ -167,7 +167,7 @@ def test_retry_after_may_be_a_date_or_nonsense():
         (error(404, "no such model"), "Check stage.model"),
         (error(307, "moved", {"Location": "/elsewhere"}), "stage.url"),
         (error(429, "insufficient_quota"), "no credit"),
-        (error(429, "daily limit", {"Retry-After": "7200"}), "pause of 2:00:00"),
+        (error(429, "daily limit", {"Retry-After": "7200"}), "pause of 2.0 h"),
     ],
 )
 def test_a_fault_that_every_pair_would_meet_stops_the_run(mock, judge, monkeypatch, answer, message):

@@ -43,7 +43,7 @@ class AnswerCache:
         with self._lock:
             try:
                 self._connection = self._connection or sqlite3.connect(
-                    self._place, WAIT_SECONDS, isolation_level=None, check_same_thread=False
+                    self._place, timeout=WAIT_SECONDS, isolation_level=None, check_same_thread=False
                 )
                 return self._connection.execute(statement, values).fetchall()
             except sqlite3.Error as error:
