@@ -19,7 +19,8 @@ from autorel.scoring.encoding import PairEncoder
 from autorel.scoring.engine import plan_batches
 from autorel.scoring.gpu import TorchEngine
 from autorel.scoring.graphs import float_graph, save_graph
-from autorel.scoring.graphs.quantise import Quantiser, weight_steps
+from autorel.scoring.graphs.quantise import Quantiser
+from autorel.scoring.graphs.weights import round_together, weight_steps
 from autorel.scoring.models import load_saved
 from autorel.scoring.serving import Machine
 from autorel.store.workdir import Workdir
@@ -64,23 +65,38 @@ def test_int8_is_near_float32_and_ignores_its_neighbours(tiny, tmp_path, archite
     encoder = saved(tiny[architecture], tmp_path / "model")
     reference = TorchEngine(tmp_path / "model", encoder, 4, "float32", [CPU]).score(*PAIRS)
     graph = float_graph(load_saved(tmp_path / "model", 4, torch.float32, CPU), encoder)
-    quantised = Quantiser(graph).fit(encoder.encode(*PAIRS), tmp_path / "ranges" / GRAPH).quantised(0)
-    assert sum(node.op_type == "MatMulIntegerToFloat" for node in quantised.graph.node) >= 12
-    save_graph(quantised, tmp_path / "int8" / GRAPH)
-    engine = CpuEngine(tmp_path / "int8", encoder, 4)
-    together = engine.score(*PAIRS)
-    assert np.abs(together - reference).mean() < 0.2 * reference.std(0).mean()
-    alone = np.vstack([engine.score([query], [title]) for query, title in zip(*PAIRS, strict=True)])
-    np.testing.assert_array_equal(alone, together)
+    quantiser = Quantiser(graph).fit(encoder.encode(*PAIRS), tmp_path / "ranges" / GRAPH)
+    errors = []
+    for name, quantised in {"plain": quantiser.quantised(), "careful": quantiser.refine().quantised(1)}.items():
+        assert sum(node.op_type == "MatMulIntegerToFloat" for node in quantised.graph.node) >= 12
+        save_graph(quantised, tmp_path / name / GRAPH)
+        engine = CpuEngine(tmp_path / name, encoder, 4)
+        together = engine.score(*PAIRS)
+        errors.append(np.abs(together - reference).mean())
+        alone = np.vstack([engine.score([query], [title]) for query, title in zip(*PAIRS, strict=True)])
+        np.testing.assert_array_equal(alone, together)
+    assert errors[1] < errors[0] < 0.2 * reference.std(0).mean()
+
+
+def test_rounding_weights_together_halves_the_error_on_correlated_activations():
+    rng = np.random.default_rng(0)
+    activations = rng.normal(size=(2000, 20)) @ rng.normal(size=(20, 151)) + rng.normal(size=(2000, 151))
+    weights = rng.normal(size=(151, 30))
+    weights /= weight_steps(weights)
+    together, apart = round_together(weights, np.cov(activations[:1000].T)), np.rint(weights)
+    errors = [np.square(activations[1000:] @ (integers - weights)).mean() for integers in (together, apart)]
+    assert errors[0] < errors[1] / 2
 
 
 @settings(max_examples=50, derandomize=True, deadline=None)
 @given(st.integers(0, 2**32 - 1), st.integers(1, 65))
 def test_no_two_neighbouring_weights_can_overflow_sixteen_bits(seed, rows):
-    weights = np.random.default_rng(seed).standard_cauchy((rows, 7))
-    integers = np.rint(weights / weight_steps(weights))
-    pairs = np.pad(integers, ((0, rows % 2), (0, 0))).reshape(-1, 2, 7)
-    assert 255 * max(pairs.clip(min=0).sum(1).max(), -pairs.clip(max=0).sum(1).min()) <= 2**15 - 1
+    rng = np.random.default_rng(seed)
+    weights, activations = rng.standard_cauchy((rows, 7)), rng.standard_cauchy((3, rows))
+    weights /= weight_steps(weights)
+    for integers in (np.rint(weights), round_together(weights, activations.T @ activations)):
+        pairs = np.pad(integers, ((0, rows % 2), (0, 0))).reshape(-1, 2, 7)
+        assert 255 * max(pairs.clip(min=0).sum(1).max(), -pairs.clip(max=0).sum(1).min()) <= 2**15 - 1
 
 
 @pytest.mark.skipif(

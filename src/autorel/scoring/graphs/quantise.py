@@ -1,11 +1,13 @@
 """int8 for the matrix products of any graph.
 
-Activation scales are fixed from sample rows, so that a pair's answer owes nothing to the rest of its batch.
+An activation's scale is fixed from sample rows, or is each token's own, so that a pair's answer owes nothing to the
+rest of its batch.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -14,73 +16,21 @@ from onnx import TensorProto, helper, numpy_helper
 from autorel.scoring.cpu import feed, open_session, usable_cores
 from autorel.scoring.encoding import Tokens
 from autorel.scoring.engine import plan_batches
+from autorel.scoring.graphs.activations import Channels, plan
 from autorel.scoring.graphs.builder import OPSETS, Builder, save_graph
+from autorel.scoring.graphs.weights import round_together, weight_steps
 
-SMOOTHING = (0.5, 0.75)
-WORTH_SMOOTHING = 0.6
-"""Smoothing costs a pass over the activations, so it must cut their squared error to this share."""
-
-
-class Channels:
-    """Running statistics of each channel of one activation."""
-
-    def __init__(self) -> None:
-        self.rows = 0
-        self.low = self.high = self.total = self.squares = np.zeros(1)
-
-    def add(self, values: np.ndarray) -> None:
-        values = values.reshape(-1, values.shape[-1])
-        self.rows += len(values)
-        self.low, self.high = np.minimum(self.low, values.min(0)), np.maximum(self.high, values.max(0))
-        self.total, self.squares = self.total + values.sum(0), self.squares + np.einsum("ij,ij->j", values, values)
-
-    @property
-    def mean(self) -> np.ndarray:
-        return self.total / self.rows
-
-    @property
-    def variance(self) -> np.ndarray:
-        return np.maximum(self.squares / self.rows - self.mean**2, 0)
+WIDEST_COVARIANCE = 4096
+"""A wider activation's covariance would take more memory than its weights, which then round one by one."""
 
 
-@dataclass(frozen=True)
-class Plan:
-    """An activation is multiplied by ``factors``, then rounded to ``step``. ``error`` is relative and squared."""
+class Rounded(NamedTuple):
+    """An activation in uint8. ``reach`` names each token's largest value, if it was divided by that first."""
 
-    factors: np.ndarray | None
-    step: float
-    zero: int
-    error: float
-
-
-def weight_steps(weights: np.ndarray) -> np.ndarray:
-    """Each column's step, as fine as it can be without overflow on any CPU.
-
-    Without VNNI, x86 adds the products of rows 2k and 2k + 1 in 16 bits, so that with activations of up to 255
-    their two weights may sum to 128 at most. Rounding adds up to 1.
-    """
-    pairs = weights[: len(weights) // 2 * 2].reshape(-1, 2, weights.shape[1]).sum(1)
-    return np.maximum(np.maximum(np.abs(weights).max(0), np.abs(pairs).max(0, initial=0)), 1e-20) / 127
-
-
-def plan(channels: Channels, weights: np.ndarray) -> Plan:
-    """Choose how far to move the spread between channels from the activations into the weights."""
-    powers = np.einsum("ij,ij->i", weights, weights) + 1e-20
-    reach = np.maximum(channels.high, -channels.low)
-    reach = np.maximum(reach, 0.1 * np.median(reach) + 1e-6)  # A channel silent in the sample may yet speak.
-
-    def planned(factors: np.ndarray | None) -> Plan:
-        scale = np.ones(len(weights), np.float32) if factors is None else factors
-        low, high = (channels.low * scale).min(), (channels.high * scale).max()
-        step = max(high - low, 1e-12) / 255
-        noise = step**2 * (powers / scale**2).sum()
-        noise += (weight_steps(weights / scale[:, None]) ** 2).sum() * (channels.variance * scale**2).sum()
-        return Plan(factors, step, round(-low / step), noise / 12 / (channels.variance @ powers + 1e-20))
-
-    plain = planned(None)
-    smoothed = [planned((powers ** ((1 - share) / 2) / reach**share).astype(np.float32)) for share in SMOOTHING]
-    best = min(smoothed, key=lambda each: each.error)
-    return best if best.error < WORTH_SMOOTHING * plain.error else plain
+    value: str
+    step: np.float32
+    zero: np.uint8
+    reach: str | None
 
 
 class Quantiser:
@@ -108,30 +58,58 @@ class Quantiser:
         watched.graph.output.extend(helper.make_tensor_value_info(n, TensorProto.FLOAT, None) for n in self.products)
         save_graph(watched, scratch)
         del watched
-        session = open_session(scratch, usable_cores())
+        self._sample, self._watched = sample, scratch
         self.channels_ = {name: Channels() for name in self.products}
-        for rows in plan_batches(sample.lengths, 256, pad=False):
-            values = session.run(list(self.products), feed(session, sample, rows))
-            for channels, value in zip(self.channels_.values(), values, strict=False):
-                channels.add(value)
+        for name, values in self._activations():
+            self.channels_[name].add(values)
         self.plans_ = {
             name: plan(self.channels_[name], np.hstack([self._array(node.input[1]) for node in nodes]))
             for name, nodes in self.products.items()
         }
+        self.integers_: dict[str, np.ndarray] = {}
         return self
 
-    def quantised(self, float_share: float) -> onnx.ModelProto:
-        """The graph in int8, but for the ``float_share`` of its activations that would suffer most."""
+    def refine(self) -> "Quantiser":
+        """Round the weights with less error, which costs another pass over the rows and nothing when serving."""
+        sums: dict[str, np.ndarray] = {}
+        for name, values in self._activations():
+            if values.shape[1] <= WIDEST_COVARIANCE:
+                scaled = (values - self.channels_[name].mean.astype(np.float32)) * self._factors(name)
+                sums[name] = sums.get(name, 0) + scaled.T @ scaled
+        for name, total in sums.items():
+            for node in self.products[name]:
+                weights = self._array(node.input[1]) / self._factors(name)[:, None]
+                self.integers_[node.output[0]] = round_together(weights / weight_steps(weights), total).astype(np.int8)
+        return self
+
+    def _activations(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Each product's (tokens, channels) input, a batch at a time."""
+        session = open_session(self._watched, usable_cores())
+        for rows in plan_batches(self._sample.lengths, 256, pad=False):
+            values = session.run(list(self.products), feed(session, self._sample, rows))
+            for name, value in zip(self.products, values, strict=False):
+                yield name, value.reshape(-1, value.shape[-1])
+
+    def _factors(self, name: str) -> np.ndarray:
+        factors = self.plans_[name].factors
+        return np.ones(len(self.channels_[name].mean), np.float32) if factors is None else factors
+
+    def quantised(self, token_share: float = 0, float_share: float = 0) -> onnx.ModelProto:
+        """The graph in int8, with more care for the activations that would suffer most.
+
+        The worst ``float_share`` of them stay in float32, and the next ``token_share`` are scaled token by token.
+        """
         by_error = sorted(self.plans_, key=lambda name: -self.plans_[name].error)
-        chosen = set(by_error[int(np.ceil(float_share * len(by_error))) :])
+        floats, careful = (int(np.ceil(share * len(by_error))) for share in (float_share, float_share + token_share))
+        chosen, by_token = set(by_error[floats:]), set(by_error[:careful])
         op = Builder("int8_")
-        rounded: dict[str, str] = {}
+        rounded: dict[str, Rounded] = {}
         absorbed: set[str] = set()
         for node in self.model.graph.node:
             if node.input and node.input[0] in chosen and node in self.products[node.input[0]]:
                 source = node.input[0]
                 if source not in rounded:
-                    rounded[source] = self._round(op, source)
+                    rounded[source] = self._round(op, source, source in by_token)
                 absorbed.add(self._product(op, node, rounded[source]))
             elif node.output[0] not in absorbed:
                 op.nodes.append(node)
@@ -147,23 +125,26 @@ class Quantiser:
         result.opset_import.extend({opset.domain: opset for opset in [*OPSETS, *self.model.opset_import]}.values())
         return result
 
-    def _round(self, op: Builder, source: str) -> str:
+    def _round(self, op: Builder, source: str, by_token: bool) -> Rounded:
         plan = self.plans_[source]
-        scaled = source if plan.factors is None else op("Mul", source, plan.factors)
-        return op("QuantizeLinear", scaled, np.float32(plan.step), np.uint8(plan.zero))
+        value = source if plan.factors is None else op("Mul", source, plan.factors)
+        step, zero, reach = np.float32(plan.step), np.uint8(plan.zero), None
+        if by_token:
+            reach = op("Add", op("ReduceMax", op("Abs", value), [-1]), np.float32(1e-20))
+            value, step, zero = op("Div", value, reach), np.float32(1 / 127), np.uint8(128)
+        return Rounded(op("QuantizeLinear", value, step, zero), step, zero, reach)
 
-    def _product(self, op: Builder, node: onnx.NodeProto, rounded: str) -> str:
+    def _product(self, op: Builder, node: onnx.NodeProto, rounded: Rounded) -> str:
         """Write one product with the bias that follows it, and return the name of their result."""
-        plan, weights, output = self.plans_[node.input[0]], self._array(node.input[1]), node.output[0]
-        factors = np.ones(len(weights), np.float32) if plan.factors is None else plan.factors
-        steps = weight_steps(weights / factors[:, None])
-        integers = np.rint(weights / factors[:, None] / steps)
+        weights, factors, output = self._array(node.input[1]), self._factors(node.input[0])[:, None], node.output[0]
+        steps = weight_steps(weights / factors).astype(np.float32)
+        integers = self.integers_[output] if output in self.integers_ else np.rint(weights / factors / steps)
         # The bias also takes up the mean of the error that rounding the weights makes.
-        bias = self.channels_[node.input[0]].mean @ (weights - integers * steps * factors[:, None])
+        bias = self.channels_[node.input[0]].mean @ (weights - integers * steps * factors)
         after = self.users[output]
         if len(after) == 1 and after[0].op_type == "Add" and self._rank(after[0].input[1]) == 1:
             bias, output = bias + self._array(after[0].input[1]), after[0].output[0]
-        scales = (np.float32(plan.step), steps.astype(np.float32), np.uint8(plan.zero), "")
-        return op(
-            "MatMulIntegerToFloat", rounded, integers.astype(np.int8), *scales, bias.astype(np.float32), output=output
-        )
+        product = ("MatMulIntegerToFloat", rounded.value, integers.astype(np.int8), rounded.step, steps, rounded.zero)
+        if rounded.reach is None:
+            return op(*product, "", bias.astype(np.float32), output=output)
+        return op("Add", op("Mul", op(*product), rounded.reach), bias.astype(np.float32), output=output)
