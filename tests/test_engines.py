@@ -67,7 +67,10 @@ def test_int8_is_near_float32_and_ignores_its_neighbours(tiny, tmp_path, archite
     graph = float_graph(load_saved(tmp_path / "model", 4, torch.float32, CPU), encoder)
     quantiser = Quantiser(graph).fit(encoder.encode(*PAIRS), tmp_path / "ranges" / GRAPH)
     errors = []
-    for name, quantised in {"plain": quantiser.quantised(), "careful": quantiser.refine().quantised(1)}.items():
+    for name, quantised in {
+        "plain": quantiser.quantised(),
+        "careful": quantiser.refine().quantised(by_token=True),
+    }.items():
         assert sum(node.op_type == "MatMulIntegerToFloat" for node in quantised.graph.node) >= 12
         save_graph(quantised, tmp_path / name / GRAPH)
         engine = CpuEngine(tmp_path / name, encoder, 4)

@@ -22,8 +22,8 @@ MOST_LOSS = 0.001
 """The accuracy that an export may be expected to lose, taking float32's probabilities as the truth."""
 MOST_SHIFT = 0.025
 """The probability that an export may move between grades, on average."""
-CAREFUL = {"int8-tokens": (0.3, 0.0), "int8-all-tokens": (1.0, 0.0), "int8-half": (0.5, 0.5)}
-"""Where plain int8 strays: the shares of activations that are scaled token by token, and that stay in float32."""
+FLOAT_SHARES = {"int8-tokens": 0.0, "int8-half": 0.5}
+"""Where plain int8 strays, each token gets its own scale, and these shares of the activations stay in float32."""
 CPU = torch.device("cpu")
 
 
@@ -98,8 +98,8 @@ def _exports(stage: Stage, encoder: PairEncoder, scratch: Path) -> Iterator[tupl
         save_graph(quantiser.quantised(), scratch / "int8" / GRAPH)
         yield "int8", scratch / "int8"
         quantiser.refine()
-        for precision, shares in CAREFUL.items():
-            save_graph(quantiser.quantised(*shares), scratch / precision / GRAPH)
+        for precision, share in FLOAT_SHARES.items():
+            save_graph(quantiser.quantised(by_token=True, float_share=share), scratch / precision / GRAPH)
             yield precision, scratch / precision
     save_graph(graph, scratch / "float32" / GRAPH)
     yield "float32", scratch / "float32"

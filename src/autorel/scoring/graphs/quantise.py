@@ -94,14 +94,10 @@ class Quantiser:
         factors = self.plans_[name].factors
         return np.ones(len(self.channels_[name].mean), np.float32) if factors is None else factors
 
-    def quantised(self, token_share: float = 0, float_share: float = 0) -> onnx.ModelProto:
-        """The graph in int8, with more care for the activations that would suffer most.
-
-        The worst ``float_share`` of them stay in float32, and the next ``token_share`` are scaled token by token.
-        """
+    def quantised(self, by_token: bool = False, float_share: float = 0) -> onnx.ModelProto:
+        """The graph in int8, but for the ``float_share`` of its activations that would suffer most."""
         by_error = sorted(self.plans_, key=lambda name: -self.plans_[name].error)
-        floats, careful = (int(np.ceil(share * len(by_error))) for share in (float_share, float_share + token_share))
-        chosen, by_token = set(by_error[floats:]), set(by_error[:careful])
+        chosen = set(by_error[int(np.ceil(float_share * len(by_error))) :])
         op = Builder("int8_")
         rounded: dict[str, Rounded] = {}
         absorbed: set[str] = set()
@@ -109,7 +105,7 @@ class Quantiser:
             if node.input and node.input[0] in chosen and node in self.products[node.input[0]]:
                 source = node.input[0]
                 if source not in rounded:
-                    rounded[source] = self._round(op, source, source in by_token)
+                    rounded[source] = self._round(op, source, by_token)
                 absorbed.add(self._product(op, node, rounded[source]))
             elif node.output[0] not in absorbed:
                 op.nodes.append(node)
