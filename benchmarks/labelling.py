@@ -8,6 +8,7 @@ that suits it best. All take turns on small inputs; the fastest `--finalists` al
 
 import argparse
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -29,6 +30,7 @@ BACKENDS = {
     "gpu": ["torch", "torch-bf16", "torch-fp16"],
 }
 EXPORTED = 75
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or every start would compile its imports again.
 
 
 class Contestant:
@@ -145,9 +147,11 @@ def main(arguments, folder):
             (100, arguments.rounds, peers),
             (arguments.large, arguments.rounds, finalists),
         ):
-            races.append(["Annotator", titles, *race(ours, rivals, size, rounds, source)])
-        for size in (1, 100, arguments.large) if titles == "short" and not arguments.quick else ():
-            races.append(["shell", titles, *race(ours, finalists[:1], size, arguments.shell_rounds, source, folder)])
+            if not arguments.shell_only:
+                races.append(["Annotator", titles, *race(ours, rivals, size, rounds, source)])
+            if titles == "short" and not arguments.quick:
+                rivals = {*rivals, *(peer for peer in peers if peer.name == "torch-bf16")}  # It starts soonest.
+                races.append(["shell", titles, *race(ours, rivals, size, arguments.shell_rounds, source, folder)])
     show_table(["through", "titles", "pairs", "autorel a second", "peer a second", "its back end", "ratio"], races)
 
     rows, test, reference = [], test.slice(0, arguments.test_rows), None
@@ -183,6 +187,7 @@ if __name__ == "__main__":
     parser.add_argument("--finalists", type=int, default=2)
     parser.add_argument("--test-rows", type=int, default=3000)
     parser.add_argument("--quick", action="store_true", help="short titles through Annotator only")
+    parser.add_argument("--shell-only", action="store_true", help="leave out the races through Annotator")
     parser.add_argument("--keep", type=Path, help="a folder that keeps the peer's exports between runs")
     parsed = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
