@@ -36,7 +36,7 @@ class Lesson:
             yield slab["query"].to_pylist(), slab["title"].to_pylist()
 
     def query_hashes(self) -> np.ndarray:
-        return np.unique(np.concatenate([query_hashes(queries) for queries, _ in self.slabs()]))
+        return query_hashes(self.table["query"].take(self.rows).unique().to_pylist())
 
 
 def split_lessons(labelled: Labelled) -> tuple[Lesson, Lesson]:

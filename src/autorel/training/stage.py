@@ -65,10 +65,11 @@ def train_stage(
     encoder = PairEncoder.load(prepared / "model", recipe.max_length)
     train, validation = split_lessons(labelled)
     lessons = [train, taught] if taught else [train]
-    rows = _tokenise(lessons, encoder, prepared / "train")
+    _tokenise(lessons, encoder, prepared / "train")
     _tokenise([validation], encoder, prepared / "validation")
     pa.default_memory_pool().release_unused()
 
+    rows = sum(map(len, lessons))
     steps, validations = hardware.schedule(recipe, rows)
     grades = list(labelled.scale.names)
     plan = Plan(
@@ -122,18 +123,17 @@ def train_stage(
     return made
 
 
-def _tokenise(lessons: list[Lesson], encoder: PairEncoder, folder: Path) -> int:
-    """Save the lessons' tokens and targets, and return the number of rows."""
-    parts, done = [], 0
+def _tokenise(lessons: list[Lesson], encoder: PairEncoder, folder: Path) -> None:
+    """Save the lessons' tokens and targets."""
+    parts = []
     with progress("Tokenising", sum(map(len, lessons))) as update:
         for slab in chain.from_iterable(lesson.slabs() for lesson in lessons):
             parts.append(encoder.encode(*slab))
-            update(done := done + len(parts[-1]), "")
+            update(sum(map(len, parts)), "")
     tokens = Tokens.joined(parts)
     Examples(tokens, np.vstack([lesson.targets for lesson in lessons])).save(folder)
     if tokens.cut:
         say(f"{tokens.cut:,} {folder.name} pairs are cut to stage.max_length={encoder.max_length} tokens.")
-    return done
 
 
 def _devices(hardware: Hardware, recipe: Recipe) -> tuple[bool, int]:
