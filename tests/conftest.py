@@ -3,6 +3,7 @@ import io
 import os
 import shutil
 import socket
+from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["WANDB_MODE"] = "offline"
@@ -59,9 +60,10 @@ def refusal():
 
 @pytest.fixture(scope="session")
 def once(tmp_path_factory):
-    """Make a folder once for all test processes."""
+    """Make a folder once for all test processes, or once for all runs if AUTOREL_TEST_CACHE names a folder."""
     root = tmp_path_factory.getbasetemp()
     root = root.parent if os.environ.get("PYTEST_XDIST_WORKER") else root
+    root = Path(os.environ.get("AUTOREL_TEST_CACHE") or root)
 
     def made(name, make):
         with FileLock(root / f"{name}.lock"):
