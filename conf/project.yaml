@@ -26,4 +26,5 @@ unlabelled: null
 seed: 0
 device: auto
 restore: false
+force: false
 trial: false

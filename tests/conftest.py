@@ -91,7 +91,7 @@ def fitted(once, tiny):
         run_cli("train", "data=demo", "data.queries=400", "stage=minilm2", "stage.layers=1", "stage.epochs=3", *shared)
         run_cli("train", "stage=minilm", "stage.epochs=6", *shared)
         routing = ("stages=[minilm2,minilm]", "costs=[1,3]", "thresholds=fixed", "thresholds.tau=[0.5,0.0]")
-        run_cli("cascade", f"workdir={folder}", "device=cpu", *routing)
+        run_cli("cascade", f"workdir={folder}", "device=cpu", "force=true", *routing)
         run_cli("evaluate", f"workdir={folder}")
 
     return once("fitted", fit)
