@@ -14,6 +14,8 @@ from autorel.store.documents import damaged
 CHARACTERS_A_TOKEN = 50
 """Text is cut to this many characters for each token of room, which bounds the time that tokenising takes."""
 SLAB = 8192
+MAX_UNKNOWN_SHARE = 0.5
+"""A text is unreadable when this share of its letters and digits, or more, becomes the unknown token."""
 
 
 class Batch(NamedTuple):
@@ -26,18 +28,25 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Tokens:
-    """Unpadded pairs, end to end. ``second`` is where each pair's token type turns to 1."""
+    """Unpadded pairs, end to end.
+
+    ``second`` is where each pair's token type turns to 1. ``unreadable`` is true for each pair whose query or title
+    the tokenizer mostly does not know.
+    """
 
     ids: np.ndarray
     starts: np.ndarray
     lengths: np.ndarray
     second: np.ndarray
     cut: int
+    unreadable: np.ndarray
 
     @classmethod
     def joined(cls, parts: Sequence["Tokens"]) -> "Tokens":
-        ids, lengths, second = (np.concatenate([vars(p)[key] for p in parts]) for key in ("ids", "lengths", "second"))
-        return cls(ids, np.cumsum(lengths) - lengths, lengths, second, sum(part.cut for part in parts))
+        ids, lengths, second, unreadable = (
+            np.concatenate([vars(part)[key] for part in parts]) for key in ("ids", "lengths", "second", "unreadable")
+        )
+        return cls(ids, np.cumsum(lengths) - lengths, lengths, second, sum(part.cut for part in parts), unreadable)
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -71,7 +80,8 @@ class PairEncoder:
 
         # A SentencePiece vocabulary lists "</s>" as a piece, and finds it in text whatever the setting above.
         added = tokenizer.get_added_tokens_decoder().items()
-        self._controls = [id for id, token in added if token.special and "unk" not in token.content.lower()]
+        self._unknown = [id for id, token in added if token.special and "unk" in token.content.lower()]
+        self._controls = [id for id, token in added if token.special and id not in self._unknown]
         self._harmless = ids[first[0]]
 
     @classmethod
@@ -93,6 +103,10 @@ class PairEncoder:
         words = np.fromiter(chain.from_iterable(pieces), np.int32, sizes.sum())
         words[np.isin(words, self._controls)] = self._harmless
 
+        unreadable = np.zeros(len(texts), bool)  # Only the few texts with an unknown token need a closer look.
+        suspects = np.unique(np.cumsum(sizes).searchsorted(np.flatnonzero(np.isin(words, self._unknown)), "right"))
+        unreadable[suspects] = self._unknown_shares([texts[index] for index in suspects]) >= MAX_UNKNOWN_SHARE
+
         query_size, title_size = sizes[chosen]
         kept_query = np.minimum(query_size, self.room - np.minimum(title_size, self.room // 4))
         kept_title = np.minimum(title_size, self.room - kept_query)
@@ -106,4 +120,19 @@ class PairEncoder:
         counts = runs.ravel()
         ids = pool[np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())]
         lengths, cut = runs.sum(1), kept_query + kept_title < query_size + title_size
-        return Tokens(ids, np.cumsum(lengths) - lengths, lengths, kept_query + self._to_second, int(cut.sum()))
+        second = kept_query + self._to_second
+        return Tokens(ids, np.cumsum(lengths) - lengths, lengths, second, int(cut.sum()), unreadable[chosen].any(0))
+
+    def _unknown_shares(self, texts: list[str]) -> np.ndarray:
+        """The share of each text's letters and digits that lie in unknown tokens, or 1 if it has none.
+
+        Characters are counted because one unknown token can swallow a whole Thai sentence. Emoji and other symbols
+        are not, since a title reads as well without them.
+        """
+        shares = np.ones(len(texts))
+        for index, encoding in enumerate(self.tokenizer.encode_batch(texts, add_special_tokens=False)):
+            text, spans = texts[index], zip(encoding.ids, encoding.offsets, strict=True)
+            unknown = "".join(text[start:stop] for id, (start, stop) in spans if id in self._unknown)
+            if letters := sum(map(str.isalnum, text)):
+                shares[index] = sum(map(str.isalnum, unknown)) / letters
+        return shares

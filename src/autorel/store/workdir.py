@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
 from autorel.atomic import flush, write_bytes
+from autorel.data.files import File
 from autorel.data.scores import Scores
 from autorel.errors import AutorelError, suggest
 from autorel.routing.walk import VOTE_NAME
@@ -23,6 +24,20 @@ from autorel.store.memory import Memory
 from autorel.store.stages import Stage
 
 HUMAN = "human"
+OWN_FILES = {"project.json", "labels.parquet", "cascade.json", "answers.sqlite"}
+OWN_FOLDERS = {
+    "stages",
+    "heldout",
+    "history",
+    "report",
+    "queues",
+    "reviewed",
+    "training",
+    "sweeps",
+    "jobs",
+    "cache",
+    "locks",
+}
 
 
 @contextmanager
@@ -40,6 +55,23 @@ def exclusively(path: Path, refusal: str) -> Iterator[None]:
         lock.release()
 
 
+def refuse_workdir_file(output: str | Path) -> None:
+    """Refuse an output that would land on the files or folders that any work directory keeps for itself.
+
+    Other names in a work directory, such as ``runs/main/graded.csv``, are the user's.
+    """
+    if (local := File.at(str(output)).local) is None:
+        return
+    path = local.resolve()
+    for entry in (path, *path.parents):
+        own = entry.name.lower() in OWN_FILES | OWN_FOLDERS  # Some file systems ignore case.
+        if own and Workdir(entry.parent).exists():
+            raise AutorelError(
+                f"The work directory {entry.parent} keeps {entry.name} for itself, so {output} cannot be written. "
+                "Choose another output."
+            )
+
+
 def check_stage_name(name: str) -> None:
     if not re.fullmatch(r'[^./\\:*?"<>|][^/\\:*?"<>|]*', name) or name in (VOTE_NAME, HUMAN):
         raise AutorelError(
@@ -54,6 +86,15 @@ class Workdir:
     @classmethod
     def at(cls, path: str | Path) -> "Workdir":
         return cls(Path(path).expanduser())
+
+    def exists(self) -> bool:
+        """Whether autorel has stored anything here. Other tools write a project.json too, so that is not enough."""
+        locked = (self.root / "locks").is_dir()
+        return (
+            self.has_cascade()
+            or bool(self.stage_names())
+            or (self.project.exists() and (locked or self.labels.exists()))
+        )
 
     @property
     def project(self) -> Path:
