@@ -14,6 +14,7 @@ from typing import IO
 
 from autorel.data.columns import Needs
 from autorel.data.files import File
+from autorel.data.formulas import may_be_guarded, restored
 from autorel.data.limits import MAX_ROW, too_long
 from autorel.data.text import fold
 from autorel.errors import AutorelError
@@ -38,6 +39,7 @@ def records(file: File, encoding: str, needs: Needs) -> Iterator[tuple[int, list
     with file.open_text(encoding) as stream:
         lines = _Lines(stream, file)
         reader = csv.reader(lines, delimiter=separator, strict=True)
+        guards = False
         while True:
             try:
                 fields = next(reader)
@@ -50,6 +52,10 @@ def records(file: File, encoding: str, needs: Needs) -> Iterator[tuple[int, list
                 _refuse_swallowed_rows(file, lines, len(fields))
             elif f'{separator} "' in lines.taken[0]:
                 fields = _with_spaced_quotes(lines, separator, fields)
+            if lines.number == 1:
+                guards = may_be_guarded(fields, "".join(lines.taken), separator)
+            if guards:
+                fields = restored(fields, "".join(lines.taken), separator)
             yield lines.finish_record(), fields
 
 

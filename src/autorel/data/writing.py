@@ -4,10 +4,12 @@ import csv
 import gzip
 import io
 import math
+import secrets
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import date, datetime
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -17,6 +19,7 @@ import pyarrow.parquet as pq
 from autorel.atomic import replacing
 from autorel.data.cells import to_values
 from autorel.data.files import FORMATS, File
+from autorel.data.formulas import GuardingWriter
 from autorel.data.limits import MAX_SHEET_CELL, MAX_SHEET_ROWS
 from autorel.data.reading import first_longer_than
 from autorel.data.text import as_text
@@ -25,12 +28,18 @@ from autorel.errors import AutorelError
 SHEET_DIGITS = 10**15
 
 
-def write_table(table: pa.Table, output: str | Path) -> None:
-    write_batches([table], table.schema, str(output))
+def write_table(table: pa.Table, output: str | Path, *, guard: bool = False) -> int:
+    return write_batches([table], table.schema, str(output), guard=guard)
 
 
-def write_batches(tables: Iterable[pa.Table], schema: pa.Schema, output: str, scratch: Path | None = None) -> None:
-    format = output_format(output)
+def write_batches(
+    tables: Iterable[pa.Table], schema: pa.Schema, output: str, scratch: Path | None = None, *, guard: bool = False
+) -> int:
+    """Write tables as one file.
+
+    With ``guard``, no cell of a CSV or TSV file runs in a spreadsheet. Returns the number of cells guarded.
+    """
+    format, guards = output_format(output), 0
     check_fits(schema.empty_table(), 0, output)
     with creating(output, scratch) as stream:
         if format == "parquet":
@@ -42,10 +51,28 @@ def write_batches(tables: Iterable[pa.Table], schema: pa.Schema, output: str, sc
         else:
             text = io.TextIOWrapper(stream, "utf-8", newline="")
             if format in ("csv", "tsv"):
-                _delimited(tables, schema, text, "," if format == "csv" else "\t")
+                guards = _delimited(tables, schema, text, "," if format == "csv" else "\t", guard)
             else:
                 _json(tables, text, as_array=format == "json")
             text.detach()
+    return guards
+
+
+def check_writable(output: str | Path) -> None:
+    """Refuse an output that cannot be written, before any work is done for it. The output itself is not touched."""
+    file = File.at(str(output))
+    try:
+        if file.system.isdir(file.path):
+            raise AutorelError(f"{output} is a folder. Name a file.")
+        if file.local:
+            tempfile.TemporaryFile(dir=next(folder for folder in file.local.parents if folder.exists())).close()
+            return
+        probe = f"{file.path}.{secrets.token_hex(6)}.partial"
+        file.system.pipe_file(probe, b"")
+    except (OSError, NotImplementedError) as error:
+        raise AutorelError(f"Cannot write {output}: {error}. Check the path, and your right to write there.") from error
+    with suppress(OSError):  # Some buckets allow writing and not deleting.
+        file.system.rm_file(probe)
 
 
 def output_format(output: str) -> str:
@@ -106,11 +133,17 @@ def _flat(value: Any) -> Any:
     return as_text(value) if isinstance(value, list | dict) else value
 
 
-def _delimited(tables: Iterable[pa.Table], schema: pa.Schema, text: IO[str], separator: str) -> None:
-    writer = csv.writer(text, delimiter=separator)
-    writer.writerow(schema.names)
+def _delimited(tables: Iterable[pa.Table], schema: pa.Schema, text: IO[str], separator: str, guard: bool) -> int:
     nested = any(pa.types.is_nested(kind) or kind == pa.json_() for kind in schema.types)
-    writer.writerows((map(_flat, row) for row in _rows(tables)) if nested else _rows(tables))
+    rows = (tuple(map(_flat, row)) for row in _rows(tables)) if nested else _rows(tables)
+    if not guard:
+        csv.writer(text, delimiter=separator).writerows(chain([schema.names], rows))
+        return 0
+    writer = GuardingWriter(text, separator)
+    writer.write_header(schema.names)
+    for row in rows:
+        writer.write_row(row)
+    return writer.count
 
 
 def _json(tables: Iterable[pa.Table], text: IO[str], as_array: bool) -> None:
