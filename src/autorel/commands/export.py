@@ -18,6 +18,7 @@ from autorel.ranking.names import Catalogue
 from autorel.ranking.ratings import model_ratings
 from autorel.ranking.runs import Run
 from autorel.ranking.sheets import Sheet
+from autorel.store.workdir import refuse_workdir_file
 
 KEYS = {
     "qrels": ("gains",),
@@ -91,6 +92,7 @@ def _outputs(settings: Settings, format: str) -> list[str]:
             raise AutorelError(f"output={file.name}: {format} cannot read gzip. Leave out the .gz.")
         outputs += [f"{file.name}.query"] if format == "lightgbm" else []
     for output in outputs:
+        refuse_workdir_file(output)
         refuse_overwrite(output, files_of(settings, "input", "runs", "queries", "products"))
     return outputs
 

@@ -12,8 +12,13 @@ from autorel.console import say
 from autorel.data.cells import texts
 from autorel.data.columns import Columns, find_column
 from autorel.data.grades import Scale, infer_scale, parse_label
-from autorel.data.splits import SPLITS, assign_splits
+from autorel.data.splits import SPLITS, TRAIN, assign_splits
+from autorel.data.text import fold
+from autorel.data.titles import require_varied_titles
 from autorel.errors import AutorelError
+
+HUMAN = "human"
+"""The ``stage`` of a grade that ``annotate`` copied from people's labels."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,37 @@ class Labelled:
         return assign_splits([*self.table["query"].to_pylist(), *queries], stated, carve=False)[len(self.table) :]
 
 
+def graded_by_model(table: pa.Table, names: Sequence[str]) -> np.ndarray:
+    """A (rows, label columns) mask of a model's grades: the ``grade`` of ``annotate``'s output, unless stage=human."""
+    mask = np.zeros((len(table), len(names)), bool)
+    is_grade = np.array([fold(name) == "grade" for name in names])
+    source = find_column(table, "stage")
+    source = find_column(table, "confidence") if source is None else source
+    if is_grade.any() and source is not None:
+        # The cell is empty in the rows of a people's file that was read together with annotate's output.
+        cells = pc.utf8_lower(pc.utf8_trim_whitespace(source.cast(pa.string()).fill_null("")))
+        mask[:, is_grade] = ~pc.is_in(cells, pa.array(["", HUMAN])).to_numpy()[:, None]
+    return mask
+
+
 def read_ratings(
+    table: pa.Table, columns: Columns, scale: Scale | None, ignore: Sequence[str], source: str
+) -> tuple[np.ndarray, Scale]:
+    """People's ratings: a (rows, label columns) array of places on the scale, -1 if empty, ignored or a model's."""
+    ratings, scale = _read_all_ratings(table, columns, scale, ignore, source)
+    by_model = graded_by_model(table, columns.names("label")) & (ratings >= 0)
+    if by_model.any():
+        ratings[by_model] = -1
+        if (ratings < 0).all():
+            raise AutorelError(
+                f"{source} holds only a model's grades, as its 'stage' or 'confidence' column shows. "
+                "Put people's grades in a column 'label', or name theirs with columns.label=NAME."
+            )
+        say(f"Left out {by_model.sum():,} grades in {source} that a model gave.")
+    return ratings, scale
+
+
+def _read_all_ratings(
     table: pa.Table, columns: Columns, scale: Scale | None, ignore: Sequence[str], source: str
 ) -> tuple[np.ndarray, Scale]:
     """A (rows, label columns) array of places on the scale, -1 where a rating is empty or ignored."""
@@ -59,14 +94,18 @@ def read_ratings(
 
 
 def merge_ratings(
-    keys: Sequence[object], ratings: np.ndarray, grades: int
+    keys: Sequence[object], ratings: np.ndarray, grades: int, by_model: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Merge the ratings of rows with equal keys to their median, the lower on a tie.
 
+    The ratings that the mask ``by_model`` marks count only for pairs that no person rated.
     Returns, for each pair that has a rating: its first row, its label, and its (K,) count of each rating.
     """
     first_rows: dict[object, int] = {}
     owner = np.array([first_rows.setdefault(key, row) for row, key in enumerate(keys)], dtype=np.int64)
+    if by_model is not None:
+        has_person = np.isin(owner, owner[((ratings >= 0) & ~by_model).any(1)])
+        ratings = np.where(by_model & has_person[:, None], -1, ratings)
     rows, raters = np.nonzero(ratings >= 0)
     firsts, pair = np.unique(owner[rows], return_inverse=True)
     votes = np.zeros((len(firsts), grades), dtype=np.int32)
@@ -81,7 +120,7 @@ def to_labelled(
     if not len(table):
         raise AutorelError(f"{source} has a header but no rows.")
     queries, titles = columns.pairs(table)
-    ratings, scale = read_ratings(table, columns, scale, ignore, source)
+    ratings, scale = _read_all_ratings(table, columns, scale, ignore, source)
     has_text = np.array([bool(query and title) for query, title in zip(queries, titles, strict=True)])
     ratings[~has_text] = -1
     rated = ratings.max(1) >= 0
@@ -90,18 +129,35 @@ def to_labelled(
             say(f"Left out {count:,} of {len(table):,} rows, which have no {lack}.")
     if not rated.any():
         raise AutorelError(f"{source} has no row with a query, a title and a grade.")
+    require_varied_titles(table, columns, source, rows_per_query=1)  # One product teaches nothing about others.
 
     stated = find_column(table, "split")
     splits = assign_splits(queries, None if stated is None else texts(stated))
+    by_model = graded_by_model(table, columns.names("label")) & (ratings >= 0)
+    if by_model.any():
+        ratings = _hold_out_only_people(ratings, by_model, splits, source)
     ids = columns.text(table, "product_id") or [""] * len(table)
     keys = [
         (query, id, "" if id else title) if usable else None
         for query, id, title, usable in zip(queries, ids, titles, rated, strict=True)
     ]
-    firsts, labels, votes = merge_ratings(keys, ratings, len(scale))
+    firsts, labels, votes = merge_ratings(keys, ratings, len(scale), by_model)
     if repeated := int((votes.sum(1) > 1).sum()):
         say(f"{repeated:,} pairs have several ratings, and each takes their median.")
     return Labelled(labelled_table(queries, titles, splits, firsts, labels, votes), scale, generated)
+
+
+def _hold_out_only_people(ratings: np.ndarray, by_model: np.ndarray, splits: np.ndarray, source: str) -> np.ndarray:
+    """Beside people's grades, a model's may train a stage but not calibrate or test it."""
+    if (by_model == (ratings >= 0)).all():
+        say(f"A model gave every grade in {source}, so accuracy here means agreement with that model.")
+        return ratings
+    held_out = by_model & (splits != TRAIN)[:, None]
+    say(
+        f"A model gave {by_model.sum():,} grades in {source}. People's outrank them, and the "
+        f"{held_out.sum():,} of calibration and test queries are left out."
+    )
+    return np.where(held_out, -1, ratings)
 
 
 def labelled_table(

@@ -11,19 +11,23 @@ from autorel.console import say
 from autorel.data.cells import texts
 from autorel.data.columns import find_column
 from autorel.data.grades import Scale, parse_label
+from autorel.data.labels import HUMAN, graded_by_model
 from autorel.data.text import fold
 from autorel.errors import AutorelError
 from autorel.ranking.sheets import Sheet
-from autorel.store.workdir import HUMAN
 
 
 @dataclass(frozen=True)
 class Ratings:
-    """``labels`` are the distinct labels as written, and ``codes`` a (rows, raters) array of indices into them."""
+    """``labels`` are the distinct labels as written, and ``codes`` a (rows, raters) array of indices into them.
+
+    ``by_model`` has the same shape, and marks the grades that a model gave.
+    """
 
     sheet: Sheet
     labels: list[str]
     codes: np.ndarray
+    by_model: np.ndarray
 
     @property
     def written(self) -> set[str]:
@@ -75,7 +79,7 @@ def human_ratings(sheet: Sheet, ignore: Sequence[str]) -> Ratings:
     """The label column, and never a model's ``grade``."""
     names = sheet.columns.names("label") if sheet.has("label") else ["grade"]
     ratings = _ratings(sheet, names, ignore)
-    if _is_grade(names) and _annotated(sheet) and not ratings.by_people.all():
+    if ratings.by_model.any():
         raise AutorelError(
             f"human={sheet.file.name} holds a model's grades. Put people's in a column 'label', "
             "or name theirs with columns.label=NAME."
@@ -109,4 +113,4 @@ def _ratings(sheet: Sheet, names: Sequence[str], ignore: Sequence[str]) -> Ratin
         if parse_label(label) in ignored:
             say(f"Left out {counts[code]:,} ratings of {label.strip()!r}.")
             labels[code] = ""
-    return Ratings(sheet, labels, np.column_stack(codes))
+    return Ratings(sheet, labels, np.column_stack(codes), graded_by_model(sheet.table, names))

@@ -11,6 +11,7 @@ from autorel.data.cells import texts
 from autorel.data.columns import Columns, find_column, has_columns
 from autorel.data.files import File
 from autorel.data.reading import concatenate, read_batches
+from autorel.data.titles import require_varied_titles
 from autorel.errors import AutorelError
 from autorel.ranking.trec import Layout, read_trec
 
@@ -86,6 +87,8 @@ def read_sheet(
         for side in sides:
             if not sheet.has(side.id) and not sheet.has(side.text):
                 raise AutorelError(f"{file.name} lacks one of the columns {columns.names(side.text)}. Add it.")
+        if PRODUCT in sides:
+            require_varied_titles(table, sheet.columns, file.name, rows_per_query=2)
     if not len(sheet):
         raise AutorelError(f"{file.name} has no rows.")
     return sheet
