@@ -1,17 +1,22 @@
 import gzip
 import json
+import math
 from pathlib import Path
 
 import openpyxl
 import pyarrow as pa
 import pytest
+import xlsxwriter
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from autorel import AutorelError
+from autorel.commands.arguments import text_value
+from autorel.data.cells import to_numbers
 from autorel.data.columns import Columns
-from autorel.data.reading import read_table
-from autorel.data.writing import check_fits, write_table
+from autorel.data.files import File
+from autorel.data.reading import read_batches, read_table
+from autorel.data.writing import check_fits, check_writable, write_table
 
 NEEDS = Columns().needs("query", "title")
 PAIRS = (["null", "NA"], ['27" monitor', "lamp, tall"])
@@ -109,3 +114,128 @@ def test_a_folder_joins_files_whose_columns_differ():
     Path("in/.hidden.csv").write_text("junk")
     rows = [list(row.values()) for row in read_table("in", NEEDS).to_pylist()]
     assert rows == [["a", "b", "007", None], ["c", "d", "8", True]]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        'tv,"Best TV,3\ntv,Soundbar,1\ntv,Cable,0\ntv,Samsung 55",2\ntv,Remote,1\n',
+        'tv,"Best TV,3\r\n\r\ntv,Samsung 55",2',
+        'tv,"Best TV, 3\ntv, Samsung 55", 2\n',
+        '"a, b","Best TV,3\ntv,the best",2\n',
+    ],
+)
+def test_a_stray_quote_swallows_no_rows(rows):
+    with pytest.raises(AutorelError, match="line 2 is ambiguous"):
+        read("query,title,label\n" + rows)
+
+
+@pytest.mark.parametrize(
+    ("title", "end"), [("oak\ndesk", "\n"), ("oak\ndesk, wide", "\n"), ("oak\r\ndesk", "\r\n"), ("a\nb,27", "\r\n")]
+)
+def test_a_quoted_line_break_is_read(title, end):
+    assert read(f'query,title{end}q,"{title}"{end}r,s{end}')["title"].to_pylist() == [title, "s"]
+
+
+@pytest.mark.parametrize("extension", ["csv", "tsv", "xlsx", "json", "jsonl", "parquet"])
+def test_an_empty_row_can_keep_its_place(extension):
+    write_table(
+        pa.table({"query": [None, "a", None, None, "b"], "title": [None, "c", None, None, "d"]}), f"t.{extension}"
+    )
+    (table,) = read_batches(File.at(f"t.{extension}"), NEEDS, keep_empty=True)
+    assert Columns().pairs(table)[0] == ["", "a", "", "", "b"]
+
+
+@pytest.mark.parametrize(
+    ("content", "name"),
+    [
+        ("query,title\na,b\n\n,\nc,d\n,\n\n", "a.csv"),
+        ('{"query": "a", "title": "b"}\n\n{}\n{"query": "c", "title": "d"}\n\n', "a.jsonl"),
+    ],
+)
+def test_blank_lines_and_padding_are_no_rows(content, name):
+    assert Columns().pairs(read(content, name))[0] == ["a", "c"]
+    (table,) = read_batches(File.at(name), NEEDS, keep_empty=True)
+    assert Columns().pairs(table)[0] == ["a", "", "c"]
+
+
+@pytest.mark.parametrize(
+    ("texts", "numbers"),
+    [
+        (["1,000", "0,5"], [1, 0.5]),
+        (["0,125", "2"], [0.125, 2]),
+        (["1,000", "0.5"], [1000, 0.5]),
+        (["1,000", "1,000,000"], [1000, 1e6]),
+        (["1.000", "2,5", "1.234,5"], [1000, 2.5, 1234.5]),
+        (["1\u202f000", "-1'000.5"], [1000, -1000.5]),
+        (["1.000", "2.500"], [1, 2.5]),
+        (["1.234", "2", "-1e-3", "+.5", "-inf", ""], [1.234, 2, -0.001, 0.5, -math.inf, math.nan]),
+    ],
+)
+def test_a_column_decides_what_its_commas_and_points_mean(texts, numbers):
+    assert to_numbers(pa.array(texts), "rank").tolist() == pytest.approx(numbers, nan_ok=True)
+
+
+@pytest.mark.parametrize("texts", [["1,000", "30"], ["1.000", "30"], ["1,234"], ["0,5", "0.5"], ["1,00,0"], ["high"]])
+def test_an_unclear_number_is_refused(texts):
+    with pytest.raises(AutorelError, match=f"rank.*{texts[0]}"):
+        to_numbers(pa.array(texts), "rank")
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [("[" * 200 + "]" * 200, "100 levels"), ("[" * 100_000 + "]" * 100_000, "100 levels"), ("9" * 5000, "digits")],
+    ids=["deep", "deeper", "long number"],
+)
+def test_json_past_a_limit_is_refused(name, value, message):
+    record = f'{{"query": "a", "title": "b", "x": {value}}}'
+    with pytest.raises(AutorelError, match=message):
+        read(f"[{record}]" if name == "a.json" else record, name)
+
+
+def test_a_table_that_is_too_wide_or_mostly_empty_is_refused():
+    with pytest.raises(AutorelError, match="100,000 columns"):
+        read("query,title" + ",x" * 100_000)
+    with pytest.raises(AutorelError, match="5,002 keys"):
+        read("\n".join(json.dumps({"query": "a", "title": "b", str(key): 1}) for key in range(5000)), "a.jsonl")
+    with pytest.raises(AutorelError, match="16,384 columns"):
+        check_fits(pa.table([pa.nulls(0)] * 16_385, ["x"] * 16_385), 0, "t.xlsx")
+
+
+def test_the_last_cell_of_a_sheet_costs_no_memory():
+    """Filling the sheet up to that cell would take 550 GB."""
+    with xlsxwriter.Workbook("far.xlsx") as book:
+        pairs, notes = book.add_worksheet(), book.add_worksheet()
+        for row, values in {0: ["query", "title"], 1: ["a", "b"], 3: ["c", "d"]}.items():
+            pairs.write_row(row, 30, values)
+        pairs.write("XFD2", "note")
+        notes.write("A1", "first")
+        notes.write("XFD1048576", "last")
+        pairs.write_blank("XFD1048576", None, book.add_format({"bold": True}))
+    (table,) = read_batches(File.at("far.xlsx"), NEEDS, keep_empty=True)
+    assert table.to_pydict() == {"query": ["a", None, "c"], "title": ["b", None, "d"], "": ["note", None, None]}
+
+
+def test_long_and_odd_arguments_are_taken_as_typed():
+    grades = [f"{name} соответствует поисковому запросу" for name in ("Не", "Слабо", "Частично", "Почти", "Точно")]  # noqa: RUF001
+    assert text_value("grades", f"[{','.join(grades)}]") == grades
+    assert read("query,title\na,b\n", "~nobody's 100%.csv")["title"].to_pylist() == ["b"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--multirun"]])
+@pytest.mark.parametrize("value", ["9" * 5000, "[" * 2000 + "]" * 2000], ids=["long number", "deep list"])
+def test_a_value_that_python_cannot_parse_is_refused(refusal, flags, value):
+    assert "seed=" in refusal("train", *flags, f"seed={value}")
+
+
+@pytest.mark.parametrize("output", ["folder.csv", "file/out.csv", "я" * 200 + ".csv"], ids=["folder", "file", "long"])
+def test_an_output_that_cannot_be_written_is_refused_early(output):
+    Path("folder.csv").mkdir()
+    Path("file").write_text("kept")
+    with pytest.raises(AutorelError, match=output):
+        check_writable(output)
+    for good in ("file", "new/out.csv"):
+        check_writable(good)
+    assert sorted(map(str, Path().rglob("*"))) == ["file", "folder.csv"]
+    assert Path("file").read_text() == "kept"

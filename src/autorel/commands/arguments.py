@@ -1,5 +1,6 @@
 """``key=value`` arguments. Paths and names are taken as typed, since Hydra's grammar refuses many of them."""
 
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -35,7 +36,7 @@ def parse_arguments(arguments: Iterable[str]) -> dict[str, str]:
 def text_value(key: str, typed: str) -> str | list[str] | None:
     if typed == "null":
         return None
-    if key not in TEXTS and typed.startswith("[") and typed.endswith("]") and not Path(typed[:255]).exists():
+    if key not in TEXTS and typed.startswith("[") and typed.endswith("]") and not names_a_file(typed):
         return split_items(typed[1:-1])
     if not typed:
         raise AutorelError(f"{key}= has no value.")
@@ -44,6 +45,10 @@ def text_value(key: str, typed: str) -> str | list[str] | None:
     if key in LISTS:
         return split_items(typed)
     return text
+
+
+def names_a_file(typed: str) -> bool:
+    return os.path.exists(typed)  # noqa: PTH110  Path.exists raises an error on a text that is too long for a name.
 
 
 def split_items(text: str) -> list[str]:

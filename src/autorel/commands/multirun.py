@@ -2,12 +2,11 @@
 
 import shlex
 from itertools import product
-from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from autorel.commands.arguments import AS_TYPED, as_typed, parse_arguments, split_items
+from autorel.commands.arguments import AS_TYPED, as_typed, names_a_file, parse_arguments, split_items
 from autorel.commands.settings import PROJECT_COMMANDS, run_command
 from autorel.console import say, show_table
 from autorel.errors import AutorelError
@@ -50,9 +49,9 @@ def _choices(key: str, typed: str) -> list[str]:
     if key in AS_TYPED:
         if typed.startswith("["):
             return [f"[{part}]" for part in typed[1:-1].split("],[")] if typed.endswith("]") else [typed]
-        return [typed] if "," not in typed or Path(typed).exists() else [as_typed(item) for item in split_items(typed)]
+        return [typed] if "," not in typed or names_a_file(typed) else [as_typed(item) for item in split_items(typed)]
     try:
         override = OverridesParser.create().parse_override(f"{key}={typed}")
         return list(override.sweep_string_iterator()) if override.is_sweep_override() else [typed]
-    except HydraException as error:
+    except (HydraException, RecursionError, ValueError) as error:
         raise AutorelError(f"Cannot sweep {key}={typed}. List values, as in 1,2,3 or range(1,4).") from error

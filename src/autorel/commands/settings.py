@@ -115,8 +115,8 @@ def _compose(config: str, overrides: Mapping[str, str]) -> dict[str, Any]:
     try:
         with initialize_config_dir(str(CONF), version_base="1.3"):
             values = OmegaConf.to_container(compose(config, words), resolve=True, throw_on_missing=False)
-    except (HydraException, MissingConfigException, OmegaConfBaseException) as error:
-        raise AutorelError(f"Cannot use {' '.join(words)}: {str(error).strip().splitlines()[0]}") from error
+    except (HydraException, MissingConfigException, OmegaConfBaseException, RecursionError, ValueError) as error:
+        raise AutorelError(f"Cannot use {' '.join(words)[:200]}: {str(error).strip().splitlines()[0]}") from error
     assert isinstance(values, dict)
     return {str(key): value for key, value in values.items()}
 

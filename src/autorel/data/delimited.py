@@ -1,25 +1,24 @@
 """The records of a CSV or TSV file.
 
-DuckDB finds the separator. It does not read the records, because it refuses a title such as ``"Best" lamp``
-when strict and silently drops one of its letters when not.
+The csv module reads them, with help for stray quotes. Neither it nor DuckDB reads a title such as ``"Best" lamp``
+alone: both refuse it when strict, and silently change it when not.
 """
 
 import csv
 import re
-import tempfile
-from collections import deque
-from collections.abc import Iterator
-from pathlib import Path
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import IO
 
-from autorel.data.columns import Needs
+from autorel.data.columns import Needs, has_columns
 from autorel.data.files import File
 from autorel.data.formulas import may_be_guarded, restored
 from autorel.data.limits import MAX_ROW, too_long
-from autorel.data.text import fold
 from autorel.errors import AutorelError
 
-SAMPLE_CHARACTERS = 1 << 16
+HEADER_WITHIN = 50
+SEPARATORS = ",\t;|"
 
 
 def records(file: File, encoding: str, needs: Needs) -> Iterator[tuple[int, list[str]]]:
@@ -27,15 +26,9 @@ def records(file: File, encoding: str, needs: Needs) -> Iterator[tuple[int, list
 
     A well-formed quoted field is unquoted, and any other quote stays as text.
     """
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW + 1))
     with file.open_text(encoding) as stream:
-        sample = stream.read(SAMPLE_CHARACTERS)
-    if not sample.strip():
-        return
-    # From the line that names the columns, since a title above it can outvote a short table.
-    top = re.split(r"\r\n?|\n", sample)
-    naming = (n for n, line in enumerate(top) if all(any(fold(name) in fold(line) for name in need) for need in needs))
-    separator = _separator(file, "\n".join(top[next(naming, 0) :]))
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
+        separator = _separator(islice(filter(str.strip, _Lines(stream, file)), HEADER_WITHIN), needs)
     with file.open_text(encoding) as stream:
         lines = _Lines(stream, file)
         reader = csv.reader(lines, delimiter=separator, strict=True)
@@ -48,9 +41,9 @@ def records(file: File, encoding: str, needs: Needs) -> Iterator[tuple[int, list
             except csv.Error:
                 lines.give_back_all_but_first()
                 fields = _split_leniently(lines.taken[0], separator)
-            if len(lines.taken) > 1 and separator == "\t":
-                _refuse_swallowed_rows(file, lines, len(fields))
-            elif f'{separator} "' in lines.taken[0]:
+            if len(lines.taken) > 1:
+                _refuse_swallowed_rows(file, lines, fields, separator)
+            if f'{separator} "' in lines.taken[0]:
                 fields = _with_spaced_quotes(lines, separator, fields)
             if lines.number == 1:
                 guards = may_be_guarded(fields, "".join(lines.taken), separator)
@@ -59,18 +52,15 @@ def records(file: File, encoding: str, needs: Needs) -> Iterator[tuple[int, list
             yield lines.finish_record(), fields
 
 
-def _separator(file: File, sample: str) -> str:
-    import duckdb
-
-    with tempfile.TemporaryDirectory() as folder, duckdb.connect() as connection:
-        # A decoded copy, since DuckDB downloads an extension for most encodings and remote files.
-        path = Path(folder, "sample.csv")
-        path.write_text(sample, "utf-8", newline="")
-        try:
-            query = "select Delimiter from sniff_csv(?, header=true, ignore_errors=true, strict_mode=false, quote='')"
-            return str(connection.execute(query, [str(path)]).fetchall()[0][0])
-        except duckdb.Error as error:
-            raise AutorelError(f"{file.name} does not look like a CSV or TSV table.") from error
+def _separator(top: Iterable[str], needs: Needs) -> str:
+    """The separator that splits one of the top lines into the needed columns, or else into the most fields."""
+    widths: Counter[str] = Counter(dict.fromkeys(SEPARATORS, 0))
+    for line in top:
+        splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for mark in SEPARATORS}
+        if fitting := [mark for mark, fields in splits.items() if has_columns(fields, needs)]:
+            return max(fitting, key=lambda mark: len(splits[mark]))
+        widths.update({mark: len(fields) for mark, fields in splits.items()})
+    return widths.most_common(1)[0][0]
 
 
 class _Lines:
@@ -90,7 +80,7 @@ class _Lines:
         if not line:
             raise StopIteration
         if len(line) > MAX_ROW:
-            raise too_long(f"{self.file.name}, line {self.number}")
+            raise too_long(f"{self.file.name}, line {self.number + len(self.taken)}")
         self.taken.append(line)
         return line
 
@@ -122,10 +112,21 @@ def _with_spaced_quotes(lines: _Lines, separator: str, fields: list[str]) -> lis
         return fields
 
 
-def _refuse_swallowed_rows(file: File, lines: _Lines, width: int) -> None:
-    """Many programs write TSV with no quoting, where a quote that opens one title can close on a later inch mark."""
-    if all(line.count("\t") == width - 1 for line in lines.taken):
-        raise AutorelError(
-            f"{file.name}, lines {lines.number} to {lines.number + len(lines.taken) - 1}: these are either one row "
-            "with a quoted line break or several rows with stray quotes. Save the file as CSV, xlsx or Parquet."
-        )
+def _refuse_swallowed_rows(file: File, lines: _Lines, fields: list[str], separator: str) -> None:
+    """Refuse a record of several lines that could as well be whole rows with stray quotes.
+
+    Many programs write no quoting, so a quote that opens one title can close on a later title's inch mark.
+    """
+    rows = [line for line in lines.taken if line.strip()]
+    if len(rows) < 2 or any(len(_split_leniently(line, separator)) != len(fields) for line in rows):
+        return
+    if rows[-1].endswith("\r\n") and not rows[0].endswith("\r\n"):
+        return  # Rows end in CRLF and this break does not, which is how Excel writes a break within a cell.
+    text = next(field for field in fields if "\n" in field or "\r" in field)
+    if separator != "\t" and text.count(separator) == text.count(f"{separator} ") and not text[-1].isnumeric():
+        return  # Its commas are those of prose, and its closing quote is no inch mark.
+    raise AutorelError(
+        f"{file.name}, line {lines.number} is ambiguous: lines {lines.number} to {lines.number + len(lines.taken) - 1} "
+        "are either one row with a quoted line break or several rows with stray quotes. "
+        'Write a stray quote as in "27"" screen", or export the data as xlsx, JSON Lines or Parquet.'
+    )

@@ -2,11 +2,16 @@
 
 import hashlib
 import io
+import os
+import posixpath
+import re
+import secrets
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
+from urllib.parse import quote
 
 import fsspec
 
@@ -24,6 +29,7 @@ FORMATS = {
     ".xlsx": "xlsx",
 }
 ARROW_SCHEMES = ("s3://", "gs://", "gcs://", "hdfs://", "abfs://", "abfss://")
+URL = re.compile(r"(?P<host>\w+://[^/?]*)(?P<key>.*?)(?P<options>\?\w+=.*)?", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -36,17 +42,13 @@ class File:
 
     @classmethod
     def at(cls, name: str) -> "File":
-        if name.startswith(ARROW_SCHEMES):
-            from fsspec.implementations.arrow import ArrowFSWrapper
-            from pyarrow.fs import FileSystem
-
-            system, path = FileSystem.from_uri(name)
-            return cls(ArrowFSWrapper(system), path, name)
         if "://" not in name:
-            return cls(fsspec.filesystem("file"), Path(name).expanduser().absolute().as_posix(), name)
+            # Path.expanduser would fail on a name such as ~draft.csv.
+            path = Path(os.path.expanduser(name)).absolute().as_posix()  # noqa: PTH111
+            return cls(fsspec.filesystem("file"), path, name)
         try:
-            system, path = fsspec.url_to_fs(name)
-        except (ValueError, ImportError) as error:
+            system, path = _arrow_place(name) if name.startswith(ARROW_SCHEMES) else fsspec.url_to_fs(name)
+        except (ValueError, ImportError, OSError) as error:
             raise AutorelError(f"Cannot open {name}: {error}") from error
         return cls(system, path, name)
 
@@ -97,6 +99,40 @@ class File:
         except LookupError as error:
             raise AutorelError(f"encoding={encoding} is not an encoding. Try utf-8, cp1252 or utf-16.") from error
 
+    def upload(self, source: Path) -> None:
+        """Send a local file to this remote place, which never holds a part of it."""
+        from pyarrow.fs import FileSystem, LocalFileSystem, copy_files
+
+        arrow = store if isinstance(store := getattr(self.system, "fs", None), FileSystem) else None
+
+        def send(path: str) -> None:
+            if arrow is None:
+                self.system.put_file(str(source), path)
+            else:
+                # One call, which Ctrl-C cannot split: PyArrow publishes a stream that is dropped half-written.
+                copy_files(str(source), path, source_filesystem=LocalFileSystem(), destination_filesystem=arrow)
+
+        # These show an object only once it is whole. Renaming there is a copy, which S3 limits to 5 GB.
+        if self.system.protocol in ("s3", "gcs"):
+            send(self.path)
+            return
+        partial = self.beside().path
+        try:
+            send(partial)
+            try:
+                self.system.mv(partial, self.path)
+            except NotImplementedError:
+                if arrow is None:
+                    raise
+                arrow.copy_file(partial, self.path)  # Azure renames only in accounts with a hierarchical namespace.
+        finally:
+            with suppress(OSError):
+                self.system.rm_file(partial)
+
+    def beside(self) -> "File":
+        """A new, hidden file in the same folder."""
+        return replace(self, path=posixpath.join(posixpath.dirname(self.path), f".{secrets.token_hex(6)}.partial"))
+
     def stamp(self) -> tuple[object, object]:
         """Changes when the file does."""
         info = self.system.info(self.path)
@@ -108,6 +144,17 @@ class File:
             while block := stream.read(1 << 20):
                 digest.update(block)
         return digest.hexdigest()
+
+
+def _arrow_place(name: str) -> tuple[Any, str]:
+    from fsspec.implementations.arrow import ArrowFSWrapper
+    from pyarrow.fs import FileSystem
+
+    url = URL.fullmatch(name)
+    assert url
+    # PyArrow reads a URI, where a space is an error and %20 is a space. A key means what was typed.
+    system, path = FileSystem.from_uri(url["host"] + quote(url["key"]) + (url["options"] or ""))
+    return ArrowFSWrapper(system), path
 
 
 def find_files(names: str | Sequence[str]) -> list[File]:

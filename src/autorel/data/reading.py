@@ -2,8 +2,9 @@
 
 import gzip
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import islice, repeat
 from typing import Any
 
 import pyarrow as pa
@@ -12,14 +13,15 @@ import pyarrow.parquet as pq
 
 from autorel.data import cells, delimited
 from autorel.data.columns import Needs, has_columns, require_columns
+from autorel.data.delimited import HEADER_WITHIN
 from autorel.data.files import FORMATS, File, find_files
-from autorel.data.limits import MAX_FIELD, too_long
+from autorel.data.limits import MAX_FIELD, check_width, is_too_sparse, too_long
 from autorel.data.records import json_records
 from autorel.data.text import as_text, fold
+from autorel.data.workbooks import visible_sheets
 from autorel.errors import AutorelError
 
 BATCH_ROWS = 8192
-HEADER_WITHIN = 50
 
 Rows = Iterator[tuple[int, Sequence[Any]]]
 
@@ -34,14 +36,19 @@ def concatenate(tables: Sequence[pa.Table]) -> pa.Table:
     return pa.concat_tables(conform(table, schema) for table in tables)
 
 
-def read_batches(file: File, needs: Needs, encoding: str = "utf-8") -> Iterator[pa.Table]:
-    """Yield a file's rows in tables of one schema: at least one table, even if there are no rows."""
+def read_batches(file: File, needs: Needs, encoding: str = "utf-8", *, keep_empty: bool = False) -> Iterator[pa.Table]:
+    """Yield a file's rows in tables of one schema: at least one table, even if there are no rows.
+
+    With ``keep_empty``, a row of empty cells above the last row stays, so that an output lines up with the file.
+    A blank line is never a row.
+    """
     readers = {"csv": _csv, "tsv": _csv, "json": _json, "jsonl": _json, "parquet": _parquet, "xlsx": _xlsx}
     if file.format is None:
         raise AutorelError(f"{file.name}: the name must end in one of {', '.join(FORMATS)}.")
     done = 0
     try:
-        for table in readers[file.format](file, needs, encoding):
+        for table in readers[file.format](file, needs, encoding, keep_empty):
+            check_width(table.num_columns, file.name)
             require_columns(table.column_names, needs, file.name)
             if (row := first_longer_than(table, MAX_FIELD)) is not None:
                 raise too_long(f"{file.name}, row {done + row + 1}")
@@ -53,7 +60,7 @@ def read_batches(file: File, needs: Needs, encoding: str = "utf-8") -> Iterator[
 
 def first_longer_than(table: pa.Table, characters: int) -> int | None:
     for column in table.columns:
-        if column.type in (pa.string(), pa.large_string()):
+        if column.type in (pa.string(), pa.large_string()) and column.nbytes > characters:
             row = pc.index(pc.greater(pc.utf8_length(column), characters), True).as_py()
             if row >= 0:
                 return row
@@ -80,9 +87,12 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
     return pa.table(columns, schema=schema)
 
 
-def _keys(names: Sequence[str]) -> list[str]:
-    folded = [fold(name) for name in names]
-    return [f"{name}\n{folded[:index].count(name)}" for index, name in enumerate(folded)]
+def _keys(names: Sequence[str]) -> Iterator[str]:
+    """A key for each column, which tells apart those of one name by their order."""
+    seen: Counter[str] = Counter()
+    for name in map(fold, names):
+        seen[name] += 1
+        yield f"{name}\n{seen[name]}"
 
 
 def _chunks(items: Iterator[Any]) -> Iterator[list[Any]]:
@@ -91,7 +101,7 @@ def _chunks(items: Iterator[Any]) -> Iterator[list[Any]]:
         yield chunk
 
 
-def _parquet(file: File, needs: Needs, encoding: str) -> Iterator[pa.Table]:
+def _parquet(file: File, needs: Needs, encoding: str, keep_empty: bool) -> Iterator[pa.Table]:
     with file.open() as stream:
         parquet = pq.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20)
         if parquet.metadata.num_rows == 0:
@@ -100,21 +110,26 @@ def _parquet(file: File, needs: Needs, encoding: str) -> Iterator[pa.Table]:
             yield pa.Table.from_batches([batch])
 
 
-def _json(file: File, needs: Needs, encoding: str) -> Iterator[pa.Table]:
+def _json(file: File, needs: Needs, encoding: str, keep_empty: bool) -> Iterator[pa.Table]:
     # Two passes, because a key or a kind of value can first appear on the last line.
     kinds: dict[str, set[object]] = {}
+    rows = filled = 0
     for record in json_records(file, encoding):
+        rows, filled = rows + 1, filled + len(record)
         for key, value in record.items():
             kinds.setdefault(key, set()).add(cells.kind(value))
     if not kinds:
         raise AutorelError(f"{file.name} is empty.")
+    check_width(len(kinds), file.name)
+    if is_too_sparse(rows * len(kinds), filled):
+        raise AutorelError(f"{file.name} has {len(kinds):,} keys, and each row few of them. Nest them under one key.")
     types = {key: cells.common_type(seen, pa.json_()) for key, seen in kinds.items()}
-    for chunk in _chunks(record for record in json_records(file, encoding) if record):
+    for chunk in _chunks(record for record in json_records(file, encoding) if record or keep_empty):
         yield pa.table({key: cells.to_array([row.get(key) for row in chunk], kind) for key, kind in types.items()})
 
 
-def _csv(file: File, needs: Needs, encoding: str) -> Iterator[pa.Table]:
-    header, rows = _under_header(delimited.records(file, encoding, needs), needs, file)
+def _csv(file: File, needs: Needs, encoding: str, keep_empty: bool) -> Iterator[pa.Table]:
+    header, rows = _under_header(delimited.records(file, encoding, needs), needs, file, keep_empty)
     for chunk in _chunks(_of_width(rows, len(header), file)):
         columns = zip(*chunk, strict=True) if chunk else [()] * len(header)
         yield pa.table([pa.array(column, pa.string()) for column in columns], names=header)
@@ -130,8 +145,8 @@ def _of_width(rows: Rows, width: int, file: File) -> Iterator[Sequence[str]]:
         yield fields[:width]
 
 
-def _xlsx(file: File, needs: Needs, encoding: str) -> Iterator[pa.Table]:
-    header, rows = _under_header(iter(enumerate(_sheet(file, needs), 1)), needs, file)
+def _xlsx(file: File, needs: Needs, encoding: str, keep_empty: bool) -> Iterator[pa.Table]:
+    header, rows = _under_header(iter(enumerate(_sheet(file, needs), 1)), needs, file, keep_empty)
     columns = list(zip(*(row for _, row in rows), strict=True)) or [()] * len(header)
     arrays = []
     for column in columns:
@@ -146,33 +161,43 @@ def _xlsx(file: File, needs: Needs, encoding: str) -> Iterator[pa.Table]:
 
 def _sheet(file: File, needs: Needs) -> list[list[Any]]:
     """The one visible sheet that has the needed columns."""
-    from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
-
-    try:
-        with file.open() as stream:
-            book = CalamineWorkbook.from_filelike(stream)
-        names = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
-        sheets = {name: book.get_sheet_by_name(name, load_merged_cells=False).to_python() for name in names}
-    except CalamineError as error:
-        raise AutorelError(f"{file.name} is damaged, or not an xlsx workbook: {error}") from error
+    sheets = visible_sheets(file)
     fitting = [name for name, rows in sheets.items() if any(_is_header(row, needs) for row in rows[:HEADER_WITHIN])]
     if len(fitting) > 1:
         raise AutorelError(f"{file.name}: the sheets {', '.join(fitting)} all hold pairs. Save each as its own file.")
-    return sheets[fitting[0]] if fitting else max(sheets.values(), key=len)
+    return (
+        sheets[fitting[0]] if fitting else max(sheets.values(), key=lambda rows: sum(map(_is_filled, rows)), default=[])
+    )
 
 
 def _is_header(row: Sequence[Any], needs: Needs) -> bool:
     return has_columns([as_text(cell) for cell in row], needs)
 
 
-def _under_header(rows: Rows, needs: Needs, file: File) -> tuple[list[str], Rows]:
-    """Leave out empty rows and any title, which a spreadsheet pads until only the names tell it from the header."""
-    filled = ((line, row) for line, row in rows if any(cell.strip() if type(cell) is str else True for cell in row))
-    top = list(islice(filled, HEADER_WITHIN))
-    if not top:
-        raise AutorelError(f"{file.name} is empty.")
-    fullest = max(range(len(top)), key=lambda index: sum(cell != "" for cell in top[index][1]))
-    start = next((index for index, (_, row) in enumerate(top) if _is_header(row, needs)), fullest)
-    header = [as_text(cell) for cell in top[start][1]]
-    require_columns(header, needs, file.name)
-    return header, chain(top[start + 1 :], filled)
+def _is_filled(row: Sequence[Any]) -> bool:
+    return any(cell.strip() if type(cell) is str else True for cell in row)
+
+
+def _under_header(rows: Rows, needs: Needs, file: File, keep_empty: bool) -> tuple[list[str], Rows]:
+    """Leave out any title, which a spreadsheet pads until only the names tell it from the header."""
+    fullest: list[str] = []
+    for _, row in islice((each for each in rows if _is_filled(each[1])), HEADER_WITHIN):
+        check_width(len(row), file.name)
+        if has_columns(header := [as_text(cell) for cell in row], needs):
+            return header, _body(rows, len(header), keep_empty)
+        fullest = max(fullest, header, key=lambda names: sum(map(bool, names)))
+    if fullest:
+        require_columns(fullest, needs, file.name)
+    raise AutorelError(f"{file.name} is empty.")
+
+
+def _body(rows: Rows, width: int, keep_empty: bool) -> Rows:
+    empty = 0
+    for line, row in rows:
+        if _is_filled(row):
+            if empty:
+                yield from repeat((line, [""] * width), empty)
+                empty = 0
+            yield line, row
+        elif keep_empty and len(row) > 1:
+            empty += 1

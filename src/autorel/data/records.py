@@ -1,11 +1,12 @@
 """The records of a JSON Lines file or a JSON array."""
 
 import json
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 from autorel.data.files import File
-from autorel.data.limits import MAX_JSON_ARRAY, MAX_ROW, too_long
+from autorel.data.limits import MAX_JSON_ARRAY, MAX_JSON_DEPTH, MAX_ROW, too_long
 from autorel.errors import AutorelError
 
 
@@ -35,9 +36,25 @@ def _parse(text: str, file: File, first_line: int) -> Any:
             f"{file.name}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}). "
             "The file must hold one object a line, or one array of objects."
         ) from error
+    except RecursionError as error:
+        raise _too_deep(f"{file.name}, from line {first_line}") from error
+    except ValueError as error:
+        raise AutorelError(
+            f"{file.name}, from line {first_line}: a number has over {sys.get_int_max_str_digits():,} digits. "
+            "Put it in quotes."
+        ) from error
 
 
 def _checked(record: Any, place: str) -> dict[str, Any]:
     if not isinstance(record, dict):
         raise AutorelError(f'{place}: expected an object such as {{"query": …, "title": …}}.')
-    return record
+    level: list[Any] = [record]
+    for _ in range(MAX_JSON_DEPTH):
+        values = (value for each in level for value in (each.values() if type(each) is dict else each))
+        if not (level := [value for value in values if type(value) in (dict, list)]):
+            return record
+    raise _too_deep(place)
+
+
+def _too_deep(place: str) -> AutorelError:
+    return AutorelError(f"{place}: JSON may be nested {MAX_JSON_DEPTH} levels deep. Flatten or remove this value.")

@@ -4,7 +4,6 @@ import csv
 import gzip
 import io
 import math
-import secrets
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -20,7 +19,7 @@ from autorel.atomic import replacing
 from autorel.data.cells import to_values
 from autorel.data.files import FORMATS, File
 from autorel.data.formulas import GuardingWriter
-from autorel.data.limits import MAX_SHEET_CELL, MAX_SHEET_ROWS
+from autorel.data.limits import MAX_SHEET_CELL, MAX_SHEET_COLUMNS, MAX_SHEET_ROWS
 from autorel.data.reading import first_longer_than
 from autorel.data.text import as_text
 from autorel.errors import AutorelError
@@ -65,14 +64,16 @@ def check_writable(output: str | Path) -> None:
         if file.system.isdir(file.path):
             raise AutorelError(f"{output} is a folder. Name a file.")
         if file.local:
+            with suppress(FileNotFoundError):
+                file.local.stat()  # Fails on a name that is too long.
             tempfile.TemporaryFile(dir=next(folder for folder in file.local.parents if folder.exists())).close()
             return
-        probe = f"{file.path}.{secrets.token_hex(6)}.partial"
-        file.system.pipe_file(probe, b"")
+        with _staged(probe := file.beside(), None) as path:
+            path.write_bytes(b"\n")
     except (OSError, NotImplementedError) as error:
         raise AutorelError(f"Cannot write {output}: {error}. Check the path, and your right to write there.") from error
     with suppress(OSError):  # Some buckets allow writing and not deleting.
-        file.system.rm_file(probe)
+        file.system.rm_file(probe.path)
 
 
 def output_format(output: str) -> str:
@@ -89,6 +90,8 @@ def check_fits(table: pa.Table, rows_before: int, output: str) -> None:
         raise AutorelError(f"{output} cannot hold two columns of one name. Rename one, or write CSV.")
     if format != "xlsx":
         return
+    if table.num_columns > MAX_SHEET_COLUMNS:
+        raise AutorelError(f"{output}: a sheet holds {MAX_SHEET_COLUMNS:,} columns. Write CSV or Parquet.")
     if rows_before + len(table) > MAX_SHEET_ROWS:
         raise AutorelError(
             f"{output}: a sheet holds {MAX_SHEET_ROWS:,} rows, and there are more. Write CSV or Parquet."
@@ -120,8 +123,7 @@ def _staged(file: File, scratch: Path | None) -> Iterator[Path]:
         return
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         yield Path(folder, "output")
-        file.system.put_file(str(Path(folder, "output")), f"{file.path}.partial")
-        file.system.mv(f"{file.path}.partial", file.path)
+        file.upload(Path(folder, "output"))
 
 
 def _rows(tables: Iterable[pa.Table]) -> Iterator[tuple[Any, ...]]:
