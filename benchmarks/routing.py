@@ -2,7 +2,9 @@
 
 python benchmarks/routing.py simulated            cost at the large stage's accuracy, with ucci-router beside it
 python benchmarks/routing.py real DATA/*.parquet  the same on real score tables
-python benchmarks/routing.py guarantee            how often a target is missed or refused
+python benchmarks/routing.py guarantee            how often a target is missed or refused; --tables for real data
+python benchmarks/routing.py intervals DATA/*.parquet  how often a 90% interval holds the truth
+python benchmarks/routing.py skill DATA/*.parquet      which stages show skill, and how often shuffled labels do
 python benchmarks/routing.py time                 `autorel cascade` from the shell
 """
 
@@ -11,6 +13,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -23,15 +27,18 @@ from autorel.errors import AutorelError
 from autorel.report.metrics import calibration_error
 from autorel.routing.crossfit import Sample, Views
 from autorel.routing.search import Sweep
+from autorel.routing.skill import measure_skill
 from autorel.routing.target import Target
 from autorel.routing.tuning import Tuner
+from autorel.routing.walk import Thresholds
 from autorel.stats import resampled_mean, resampled_ratio
 
 STAGES, COSTS = ["small", "medium", "large"], np.array([5.0, 50, 200])
+REAL_COSTS, TRUTH_CHUNK = np.array([1.0, 3, 20]), 25_000
 
 
 def sample(scores, split, costs):
-    rows = scores.of_split(split)
+    rows = scores.of_split(split) if split else scores
     return Sample(rows.probabilities, rows.labels, rows.groups, costs)
 
 
@@ -91,9 +98,7 @@ def simulated(arguments):
 def real(arguments):
     rows = []
     for path in arguments.tables:
-        calibration, test = (
-            sample(read_scores(path, "utf-8"), s, np.array([1.0, 3, 20])) for s in ("calibration", "test")
-        )
+        calibration, test = (sample(read_scores(path, "utf-8"), s, REAL_COSTS) for s in ("calibration", "test"))
         tuners = [Tuner(calibration, router, None, Sweep()) for router in ("fused", "paper")]
         for confidences in ((0.9, 0.9), (None, None), (0.9, None)):
             tuned = [tuner.tune(Target(confidence=each)) for tuner, each in zip(tuners, confidences, strict=True)]
@@ -106,24 +111,117 @@ def real(arguments):
     show_table([*header, "paper's cost / ours", "ECE"], rows)
 
 
+def population(path, split=None):
+    scores = read_scores(path, "utf-8")
+    return sample(scores, split, REAL_COSTS[: len(scores.stages)])
+
+
+def query_sampler(groups, seed=0):
+    """A function that draws whole queries with replacement, and gives their rows and new query numbers."""
+    rng, order, sizes = np.random.default_rng(seed), np.argsort(groups, kind="stable"), np.bincount(groups)
+    starts, present = sizes.cumsum() - sizes, np.flatnonzero(sizes)
+
+    def draw(queries):
+        taken = rng.choice(present, queries)
+        numbers = np.repeat(np.arange(queries), sizes[taken])
+        within = np.arange(len(numbers)) - (sizes[taken].cumsum() - sizes[taken])[numbers]
+        return order[starts[taken][numbers] + within], numbers
+
+    return draw
+
+
+def true_figures(policy, world, target):
+    """A policy's accuracy and cost on the world's rows, of which it routes only enough to tell if it misses.
+
+    Only its lead over its first stage is sampled. That stage's own accuracy is taken from the whole world.
+    """
+    first, leads, costs = policy.rule.path[0], [], []
+    alone = world.right[first].mean()
+    for start in range(0, len(world.labels), TRUTH_CHUNK):
+        rows = slice(start, start + TRUTH_CHUNK)
+        right, cost, _ = measure(policy, world[rows])
+        leads.append(right - world.right[first, rows])
+        costs.append(cost.mean())
+        lead = np.concatenate(leads)
+        if abs(alone + lead.mean() - target) > 3 * lead.std() / np.sqrt(len(lead)):
+            break
+    return alone + lead.mean(), np.mean(costs)
+
+
 def guarantee(arguments):
-    _, world = simulation(10, 100_000, 0.5, 999_999)
+    """Calibration samples are drawn from a world whose rows give the truth: two million simulated, or a real table."""
+    worlds = {Path(path).stem: population(path) for path in arguments.tables}
+    if not worlds:
+        parts = [simulation(10, 250_000, 0.5, 900_000 + part)[1] for part in range(8)]
+        labels = np.concatenate([part.labels for part in parts])
+        probabilities = np.concatenate([part.probabilities for part in parts], axis=1)
+        worlds["simulated"] = Sample(probabilities, labels, np.arange(len(labels)) // 10, COSTS)
     rows = []
-    for size in arguments.rows:
-        outcomes = {0.9: [], None: []}
-        for draw in range(arguments.draws):
-            tuner = Tuner(simulation(size, 10, 0.5, 10_000 + draw)[0], "fused", None, Sweep())
-            for confidence, results in outcomes.items():
+    for (name, world), queries in product(worlds.items(), arguments.queries):
+        accuracies, draw = world.right.mean(1), query_sampler(world.groups, queries)
+        # On real data, a target that the cheapest stage just misses is the hardest to keep.
+        level = round(accuracies[0] + 0.002, 3) if arguments.tables else 0.87
+        targets = [Target(accuracy=level), Target(accuracy=level, confidence=None), Target()]
+        outcomes = {target: [] for target in targets}
+        for _ in range(arguments.draws):
+            taken, groups = draw(queries)
+            calibration = replace(world[taken], groups=groups)
+            tuner = Tuner(calibration, "fused", None, Sweep())
+            for target, results in outcomes.items():
+                goal = target.accuracy or accuracies[calibration.best_stage] - target.drop
                 try:
-                    right, cost, _ = measure(tuner.tune(Target(accuracy=0.87, confidence=confidence)).policy, world)
-                    results.append((right.mean(), cost.mean()))
+                    accuracy, cost = true_figures(tuner.tune(target).policy, world, goal)
+                    results.append((accuracy < goal, cost))
                 except AutorelError:
-                    results.append((np.nan, np.nan))
-        for confidence, results in outcomes.items():
-            accuracy, cost = np.array(results).T
-            counts = [int((accuracy < 0.87).sum()), int(np.isnan(accuracy).sum())]
-            rows.append([size, confidence, arguments.draws, *counts, np.nanmean(accuracy), np.nanmean(cost)])
-    show_table(["rows", "confidence", "draws", "missed", "refused", "mean accuracy", "mean cost"], rows)
+                    pass
+        for target, results in outcomes.items():
+            missed, cost = np.array(results or [(0, np.nan)]).T
+            rows.append([name, queries, target, int(missed.sum()), arguments.draws - len(results), cost.mean()])
+    show_table(["world", "queries", "target", f"missed of {arguments.draws}", "refused", "mean cost"], rows)
+
+
+def interval_coverage(world, queries, draws):
+    """The share of samples whose 90% interval holds the world's figure, for each kind of figure in a report."""
+    confidence = world.probabilities[0].max(1)
+    passed_on = confidence < np.median(confidence)
+    cascade, cost = np.where(passed_on, world.right[1], world.right[0]), 1 + 3.0 * passed_on
+    means = {"accuracy": world.right[1], "stage's lead": 1.0 * world.right[1] - world.right[0]}
+    means["cascade's lead"] = 1.0 * cascade - world.right[1]
+    truths = np.array([*(values.mean() for values in means.values()), cost.mean() / 3])
+    draw, held = query_sampler(world.groups), []
+    for _ in range(draws):
+        rows, groups = draw(queries)
+        estimates = [resampled_mean(values[rows], groups) for values in means.values()]
+        _, low, high = np.array([*estimates, resampled_ratio(cost[rows], np.full(len(rows), 3.0), groups)]).T
+        held.append((low <= truths) & (truths <= high))
+    return dict(zip([*means, "cost ratio"], np.mean(held, axis=0).tolist(), strict=True))
+
+
+def intervals(arguments):
+    rows = []
+    for path in arguments.tables:
+        world = population(path)
+        world = world[np.bincount(world.groups)[world.groups] <= (arguments.most_pairs or np.inf)]
+        for queries in arguments.queries:
+            coverage = interval_coverage(world, queries, arguments.draws)
+            rows.append([Path(path).stem, queries, *coverage.values()])
+    show_table(["table", "queries", *coverage], rows)
+
+
+def skill(arguments):
+    rows, rng = [], np.random.default_rng(0)
+    for path in arguments.tables:
+        table = population(path, "calibration")
+        for stage, name in enumerate(read_scores(path, "utf-8").stages):
+            alone = Sample(table.probabilities[[stage]], table.labels, table.groups, np.ones(1))
+            shuffled = [replace(alone, labels=rng.permutation(alone.labels)) for _ in range(arguments.draws)]
+            own, *others = (
+                measure_skill(Tuner(each, "fused", None, Sweep()).families["single"].views, Thresholds.alone(0), False)
+                for each in (alone, *shuffled)
+            )
+            figures = [own.log_loss, own.margin, own.shares_log_loss, own.is_clear]
+            rows.append([Path(path).stem, name, *figures, sum(each.is_clear for each in others)])
+    show_table(["table", "stage", "log loss", "margin", "shares", "passes", f"shuffled, of {arguments.draws}"], rows)
 
 
 def timing(arguments):
@@ -136,7 +234,9 @@ def timing(arguments):
                 began = time.perf_counter()
                 command = [sys.executable, "-m", "autorel", "cascade", *keys, f"thresholds={search}"]
                 said = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-                rows.append([size, search, time.perf_counter() - began, said.split("cross-validated: ")[1].strip()])
+                rows.append(
+                    [size, search, time.perf_counter() - began, said.split("cross-validated: ")[1].split(" Always")[0]]
+                )
     show_table(["rows", "thresholds", "seconds", "result"], rows)
 
 
@@ -149,8 +249,17 @@ if __name__ == "__main__":
     (command := commands.add_parser("real")).set_defaults(run=real)
     command.add_argument("tables", nargs="+")
     (command := commands.add_parser("guarantee")).set_defaults(run=guarantee)
-    command.add_argument("--rows", type=int, nargs="+", default=[1000, 5000, 50_000])
+    command.add_argument("--queries", type=int, nargs="+", default=[100, 500])
     command.add_argument("--draws", type=int, default=200)
+    command.add_argument("--tables", nargs="+", default=[])
+    (command := commands.add_parser("intervals")).set_defaults(run=intervals)
+    command.add_argument("tables", nargs="+")
+    command.add_argument("--queries", type=int, nargs="+", default=[5, 10, 30, 100, 500])
+    command.add_argument("--draws", type=int, default=1000)
+    command.add_argument("--most-pairs", type=int, help="leave out larger queries")
+    (command := commands.add_parser("skill")).set_defaults(run=skill)
+    command.add_argument("tables", nargs="+")
+    command.add_argument("--draws", type=int, default=100)
     (command := commands.add_parser("time")).set_defaults(run=timing)
     command.add_argument("--rows", type=int, nargs="+", default=[50_000, 500_000])
     command.add_argument("--searches", nargs="+", default=["sweep"])

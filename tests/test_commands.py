@@ -48,10 +48,10 @@ def test_a_spreadsheet_with_its_own_names_is_remembered(autorel, quick):
         "columns.label=verdict",
         'grades=[No,"so, so",Très bon]',
     ]
-    autorel("fit", f"data.path={name}", *keys, *quick, "stages=[minilm2]", "workdir=w, é")
+    autorel("fit", f"data.path={name}", *keys, *quick, "stages=[minilm2]", "workdir=w, é", "force=true")
     shutil.move("w, é", "moved")
     Path(name).rename("new.xlsx")
-    assert "minilm2 is up to date" in autorel("fit", "workdir=moved")
+    assert "minilm2 is up to date" in autorel("fit", "workdir=moved", "force=true")
     autorel("annotate", "workdir=moved", "input=new.xlsx", "output=out.csv")
     assert set(pd.read_csv("out.csv")["grade"]) <= {"No", "so, so", "Très bon"}
 
@@ -60,13 +60,13 @@ def test_new_held_out_labels_are_scored_without_retraining(autorel, quick, score
     frame = generate(150).to_pandas()
     later = (assign_splits(list(frame["query"]), None) != TRAIN) & (frame.index >= 750)
     frame[~later].to_csv("labels.csv", index=False)
-    autorel("fit", "data.path=labels.csv", f"grades=[{','.join(GRADES)}]", "stages=[minilm2]", *quick)
+    autorel("fit", "data.path=labels.csv", f"grades=[{','.join(GRADES)}]", "stages=[minilm2]", *quick, "force=true")
     frame.to_csv("labels.csv", index=False)
     scored.clear()
-    assert "up to date" in autorel("fit")
+    assert "up to date" in autorel("fit", "force=true")
     assert sum(scored) == 2 * later.sum()  # Once to warm up, and once to keep.
     generate(200).to_pandas().to_csv("labels.csv", index=False)
-    assert "Trained minilm2" in autorel("fit")
+    assert "Trained minilm2" in autorel("fit", "force=true")
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_a_cascade_outlives_retraining_and_can_be_restored(autorel, workdir, qui
     before, here = answers(workdir), f"workdir={workdir}"
     autorel("train", here, "stage=minilm", *quick)
     assert answers(workdir) == before
-    autorel("cascade", here, "thresholds=fixed", "thresholds.tau=[0.5,0.0]")
+    autorel("cascade", here, "thresholds=fixed", "thresholds.tau=[0.5,0.0]", "force=true")
     assert answers(workdir) != before
     autorel("evaluate", here)
     assert "Before" in page_of(workdir / "report/report.html").inner_text("#previous")
@@ -159,7 +159,7 @@ def test_fitting_from_python_takes_a_table(tiny):
     stage = {"model": tiny["bert"], "epochs": 1}
     frame = generate(100).to_pandas()
     rated = pd.concat([frame, frame.assign(label=np.where(frame.index % 4, frame["label"], "Exact"))])
-    metrics = package.fit(rated, "w", stages=["minilm2"], grades=list(GRADES), stage=stage)
+    metrics = package.fit(rated, "w", stages=["minilm2"], grades=list(GRADES), stage=stage, force=True)
     assert metrics == json.loads(Path("w/report/metrics.json").read_text())
     assert 0.7 < metrics["rater_agreement"]["share"] < 0.95
 
@@ -180,6 +180,6 @@ def test_a_backbone_takes_one_file_and_a_calibrator_a_class_and_a_file(autorel, 
         "        return 0 * probabilities[:, 0] + self.rate_\n"
     )
     monkeypatch.syspath_prepend(".")
-    autorel("fit", "data=demo", "data.queries=100", "experiment=own", "calibrator=flat", "router=paper")
+    autorel("fit", "data=demo", "data.queries=100", "experiment=own", "calibrator=flat", "router=paper", "force=true")
     labelled = answers("runs/main")
     assert len(set(labelled["confidence"].to_pylist())) == 1

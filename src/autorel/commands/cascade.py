@@ -20,6 +20,7 @@ from autorel.routing.calibrators import Calibrator, PerClassIsotonic
 from autorel.routing.crossfit import Sample
 from autorel.routing.judges import Separate
 from autorel.routing.search import Fixed, Optuna, Search, Sweep
+from autorel.routing.skill import majority_accuracy
 from autorel.routing.tuning import Tuner
 from autorel.store.cascades import Cascade
 
@@ -45,6 +46,7 @@ class Method:
 
     def __init__(self, settings: Settings) -> None:
         self.router = settings.typed("router.name", Literal["paper", "fused"])
+        self.force = settings.typed("force", bool)
         self.seed = settings.typed("seed", int) % 2**32
         try:
             self.calibrator = instantiate(settings["calibrator"]) if settings["calibrator._target_"] else None
@@ -72,6 +74,8 @@ class Method:
             sample = Sample(rows.probabilities, rows.labels, rows.groups, np.array([m.cost for m in stages.members]))
             say(f"Tuning on {len(rows):,} calibration rows" + ("." if fixed else f", for {target}."))
             tuned = Tuner(sample, self.router, self.calibrator, self.search, self.seed).tune(target)
+            if not self.force:
+                tuned.skill.require()
             walk = tuned.policy.route(sample.probabilities)
             cascade = Cascade(
                 grades=list(stages.scale.names),
@@ -93,16 +97,21 @@ class Method:
             source.keep()
         project.remember(ROUTING)
         tracker.cascade(cascade, self.search.history_ if isinstance(self.search, Optuna) else [])
-        for message in filter(None, [_describe(cascade), tuned.note, *_thin_classes(cascade)]):
+        summary = _summarise(cascade, sample.labels)
+        forced = "" if tuned.skill.is_clear else f"It shows no skill: {tuned.skill}."
+        for message in filter(None, [forced, tuned.note, *_thin_classes(cascade)]):
             say(message)
-        return {"accuracy": cascade.accuracy, "cost": cascade.cost}
+        return summary
 
 
-def _describe(cascade: Cascade) -> str:
-    return (
+def _summarise(cascade: Cascade, calibration_labels: np.ndarray) -> dict[str, float]:
+    majority = majority_accuracy(calibration_labels)
+    say(
         f"The cascade is {cascade.description}. On the calibration rows, cross-validated: "
-        f"accuracy {cascade.accuracy:.3f} at a cost of {cascade.price(cascade.cost)}."
+        f"accuracy {cascade.accuracy:.3f} at a cost of {cascade.price(cascade.cost)}. "
+        f"Always giving the commonest grade has accuracy {majority:.3f}."
     )
+    return {"accuracy": cascade.accuracy, "cost": cascade.cost, "commonest_grade": majority}
 
 
 def _thin_classes(cascade: Cascade) -> list[str]:
@@ -129,5 +138,5 @@ def _restore(project: Project) -> dict[str, float]:
         memory.stages = previous.names
         memory.costs = {} if previous.dollars else {member.name: member.cost for member in previous.stages}
     project.remember(ROUTING)
-    say(f"Restored the previous cascade; the same command swaps back. {_describe(previous)}")
-    return {"accuracy": previous.accuracy, "cost": previous.cost}
+    say("Restored the previous cascade; the same command swaps back.")
+    return _summarise(previous, project.home.held_out(previous).of_split("calibration").labels)

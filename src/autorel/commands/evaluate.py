@@ -38,7 +38,8 @@ def report_on(workdir: Workdir, tracker: Tracker, curve: dict[str, Any] | None =
     tracker.evaluation(evaluation)
 
     columns = ("accuracy", "macro_f1", "kappa", "ece", "cost", "share")
-    named = [*metrics["stages"].items(), ("paper's recipe", metrics["paper"]), ("cascade", metrics["cascade"])]
+    named = [("commonest grade", {"accuracy": metrics["majority_accuracy"]})]
+    named += [*metrics["stages"].items(), ("paper's recipe", metrics["paper"]), ("cascade", metrics["cascade"])]
     show_table(["", *columns], [[name, *(figures.get(column, "") for column in columns)] for name, figures in named])
     say(headline(evaluation))
     say(f"The report is in {workdir.report / 'report.html'}")

@@ -27,7 +27,8 @@ _DATA = """\
 _TARGET = """\
   target.accuracy=0.89   or target.max_drop=0.005 (the default), or target.cost=2
   target.confidence=0.9  how sure to be that the target holds; null takes the estimate
-  costs=[1,10,40]        each stage's cost, in place of its measured speed and price.hour"""
+  costs=[1,10,40]        each stage's cost, in place of its measured speed and price.hour
+  force=true             put the cascade in use although it shows no skill"""
 
 COMMANDS = {
     "fit": f"""\

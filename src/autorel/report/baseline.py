@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtr
 
 from autorel.errors import AutorelError
 from autorel.report.metrics import calibration_error
@@ -16,7 +15,7 @@ from autorel.routing.search import Sweep
 from autorel.routing.target import Target
 from autorel.routing.tuning import Tuned, Tuner
 from autorel.routing.walk import Rule
-from autorel.stats import clustered_mean, resampled_mean
+from autorel.stats import resampled_mean, student_mean
 
 ABLATION = {
     "per_class_isotonic": calibrators.PerClassIsotonic,
@@ -55,12 +54,11 @@ def ablation(calibration: Sample, test: Sample, budget: float) -> dict[str, dict
         walk = Policy(policy.judge, policy.rule).route(test.probabilities)  # Each calibrator's own confidence.
         right = (walk.grade == test.labels).astype(np.float64)
         reference = right if reference is None else reference
-        difference, error = clustered_mean(right - reference, test.groups)
         results[name] = {
             "accuracy": float(right.mean()),
             "cost": float(walk.cost(test.costs).mean()),
             "ece": calibration_error(walk.confidence, right),
             "difference": resampled_mean(right - reference, test.groups)._asdict(),
-            "p": float(2 * ndtr(-abs(difference) / error)) if error else 1.0,
+            "p": student_mean(right - reference, test.groups).p_value,
         }
     return results

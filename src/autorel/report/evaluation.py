@@ -14,6 +14,7 @@ from autorel.routing.calibrators import PerClassIsotonic
 from autorel.routing.crossfit import Sample
 from autorel.routing.judges import Separate
 from autorel.routing.logistic import log
+from autorel.routing.skill import majority_accuracy
 from autorel.routing.walk import VOTE_NAME, Walk
 from autorel.stats import resampled_mean
 from autorel.store.cascades import Cascade
@@ -64,7 +65,7 @@ class Evaluation:
             "queries": int(test.groups.max()) + 1,
             "generated": cascade.generated,
             "grades": cascade.grades,
-            "majority_accuracy": float(np.bincount(test.labels).max() / len(test.labels)),
+            "majority_accuracy": majority_accuracy(test.labels),
             "cascade": {**self._figures(self.walk), "router": cascade.router, "kind": cascade.kind},
             "stages": {name: self._stage(index) for index, name in enumerate(cascade.names)},
             "best_stage": cascade.names[self.calibration.best_stage],

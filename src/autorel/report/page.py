@@ -4,8 +4,6 @@ from autorel.report.charts import figures
 from autorel.report.evaluation import Evaluation
 from autorel.report.html import render, style, svg
 
-HUMAN_DOLLARS = 0.50
-
 
 def headline(evaluation: Evaluation) -> str:
     cascade, metrics = evaluation.cascade, evaluation.metrics
@@ -13,11 +11,11 @@ def headline(evaluation: Evaluation) -> str:
     best_cost = metrics["stages"][best]["cost"]
     change = own["cost"] / best_cost - 1 if best_cost else 0
     against = "the same as" if abs(change) < 0.005 else f"{abs(change):.0%} {'more' if change > 0 else 'less'} than"
-    people = f" People, at ${HUMAN_DOLLARS:.2f} a label, cost ${HUMAN_DOLLARS * 1e6:,.0f}." if cascade.dollars else ""
     return (
         f"{'On generated demo data, the' if cascade.generated else 'The'} cascade agrees with the labels on "
         f"{own['accuracy']:.1%} of test pairs (90% interval {own['interval'][0]:.1%} to {own['interval'][1]:.1%}) "
-        f"at {cascade.price(own['cost'])}: {against} the best single stage, {best}.{people}"
+        f"at {cascade.price(own['cost'])}: {against} the best single stage, {best}. "
+        f"Always giving the commonest grade is right on {metrics['majority_accuracy']:.1%}."
     )
 
 

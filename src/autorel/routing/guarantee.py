@@ -8,12 +8,9 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import stdtrit
 
-from autorel.stats import clustered_mean, effective_groups
+from autorel.stats import student_mean
 
-UNSEEN_ROWS = 1.5
-"""A floor under the standard error, in rows: a sample with no mistakes does not show that there are none."""
 POWER = 0.84
 """The normal quantile of 80%, the chance of passing for which more queries are asked."""
 
@@ -38,8 +35,6 @@ class Bound:
 
 def lower_bound(values: np.ndarray, groups: np.ndarray, risk: float | None) -> Bound:
     """With no risk given, the bound is the mean."""
-    mean, error = clustered_mean(values, groups)
-    error = math.hypot(error, UNSEEN_ROWS / len(values))
-    freedom = max(effective_groups(groups) - 1, 1)
-    margin = 0 if risk is None else stdtrit(freedom, 1 - risk) * error
-    return Bound(mean, error, mean - float(margin), int(np.count_nonzero(np.bincount(groups))))
+    student = student_mean(values, groups)
+    margin = 0 if risk is None else student.margin(risk)
+    return Bound(student.mean, student.error, student.mean - margin, int(np.count_nonzero(np.bincount(groups))))

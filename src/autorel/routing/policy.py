@@ -25,10 +25,15 @@ class Policy(msgspec.Struct):
 
     def route(self, probabilities: np.ndarray) -> Walk:
         """Route stored scores of shape (stages, rows, grades)."""
+        return self.routed(probabilities).walk
+
+    def routed(self, probabilities: np.ndarray) -> "Routing":
+        """The same, as a finished ``Routing``, which can also give each pair's distribution."""
         routing = self.start(probabilities.shape[1])
         for stage in self.rule.path:
             routing.give(stage, probabilities[stage, routing.waiting(stage)])
-        return routing.finish()
+        routing.finish()
+        return routing
 
 
 class Routing:
@@ -77,11 +82,14 @@ def _taken(scores: Mapping[int, np.ndarray], seen: Seen, rows: np.ndarray) -> li
     return [scores[stage][rows] for stage in seen if stage != VOTE]
 
 
-def fit_exits(walk: Walk, labels: np.ndarray) -> dict[int, tuple[float, float]]:
-    """Corrections for the exits where confidence is off: pairs that get far are harder than a late stage thinks."""
+def fit_exits(walk: Walk, labels: np.ndarray, among: np.ndarray | bool = True) -> dict[int, tuple[float, float]]:
+    """Corrections for the exits where confidence is off: pairs that get far are harder than a late stage thinks.
+
+    ``among`` is a mask of the rows to learn from.
+    """
     exits = {}
-    for mask in np.unique(walk.seen):
-        rows = walk.seen == mask
+    for mask in np.unique(walk.seen[among]):
+        rows = (walk.seen == mask) & among
         logits, right = logit(walk.confidence[rows]), walk.grade[rows] == labels[rows]
         slope, intercept = fit_line(walk.confidence[rows], right)
         gain = binary_loss(logits, right) - binary_loss(slope * logits + intercept, right)

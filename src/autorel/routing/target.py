@@ -34,6 +34,11 @@ class Target:
         return DEFAULT_DROP if self.max_drop is None else self.max_drop
 
     @property
+    def goal(self) -> float:
+        """What a bound must reach: the accuracy or, for a drop, the (negative) lead over the best single stage."""
+        return self.accuracy or -(self.drop or 0.0)
+
+    @property
     def risk(self) -> float | None:
         """The chance of missing the target that is accepted, or None for a point estimate."""
         return None if self.confidence is None or self.cost is not None else 1 - self.confidence

@@ -17,6 +17,7 @@ from autorel.routing.judges import Fused, Judge, Separate, stage_sets
 from autorel.routing.logistic import log
 from autorel.routing.policy import Policy, fit_exits
 from autorel.routing.search import Fixed, Problem, Search
+from autorel.routing.skill import Skill, measure_skill
 from autorel.routing.target import Target
 from autorel.routing.walk import Prices, Rule, Seen, Thresholds
 from autorel.stats import clustered_mean, effective_groups
@@ -38,6 +39,7 @@ class Tuned(msgspec.Struct):
     accuracy: float
     cost: float
     frontier: list[Rule]
+    skill: Skill
     note: str = ""
 
 
@@ -67,6 +69,11 @@ class Candidate:
     rule: Rule
     cost: float
     right: np.ndarray
+    corrects_exits: bool
+
+    @cached_property
+    def skill(self) -> Skill:
+        return measure_skill(self.family.views, self.rule, self.corrects_exits)
 
 
 class Tuner:
@@ -141,53 +148,78 @@ class Tuner:
     def _candidate(self, kind: str, rule: Rule) -> Candidate:
         family = self.families[kind]
         walk = family.views.walk(rule)
-        return Candidate(
-            kind, family, rule, float(walk.cost(self.sample.costs).mean()), walk.grade == self.sample.labels
-        )
+        cost = float(walk.cost(self.sample.costs).mean())
+        # A stage alone is calibrated on the very pairs that it answers. Correcting it again only fits noise.
+        corrects_exits = self.corrects_exits and kind != "single"
+        return Candidate(kind, family, rule, cost, walk.grade == self.sample.labels, corrects_exits)
 
     def _tuned(self, chosen: Candidate, note: str = "") -> Tuned:
         family = chosen.family
-        exits = fit_exits(family.views.walk(chosen.rule), self.sample.labels) if self.corrects_exits else {}
+        exits = fit_exits(family.views.walk(chosen.rule), self.sample.labels) if chosen.corrects_exits else {}
         policy = Policy(family.judge, chosen.rule, exits)
         others = [] if chosen.kind == "single" else self._proposed.get(chosen.kind, [])
         frontier = others[:: max(1, len(others) // FRONTIER_POINTS)]
-        return Tuned(policy, chosen.kind, float(chosen.right.mean()), family.served.cost(chosen.rule), frontier, note)
+        accuracy, cost = float(chosen.right.mean()), family.served.cost(chosen.rule)
+        return Tuned(policy, chosen.kind, accuracy, cost, frontier, chosen.skill, note)
+
+    @cached_property
+    def _reference(self) -> Candidate:
+        return self._candidate("single", Thresholds.alone(self.sample.best_stage))
+
+    def _bound(self, candidate: Candidate, target: Target, share: float) -> Bound:
+        """A lower bound on the accuracy, or for ``max_drop`` on the lead over the best stage."""
+        values = candidate.right if target.drop is None else 1.0 * candidate.right - self._reference.right
+        return lower_bound(values, self.sample.groups, target.risk and target.risk * share)
+
+    def _test(self, kind: str, rules: list[Rule], target: Target, share: float) -> tuple[list[Candidate], list[Bound]]:
+        """The candidates that meet the target, and the bounds of those that fail. A guarantee ends at the first."""
+        passed, failed = [], []
+        for rule in rules:
+            candidate = self._candidate(kind, rule)
+            bound = self._bound(candidate, target, share)
+            if bound.low >= target.goal - ROUNDING or (target.drop is not None and rule == self._reference.rule):
+                passed.append(candidate)
+                continue
+            failed.append(bound)
+            if target.risk is not None:
+                break
+        return passed, failed
 
     def _cheapest(self, target: Target) -> Tuned:
-        sample = self.sample
-        reference = self._candidate("single", Thresholds.alone(sample.best_stage))
-        baseline, goal = (0.0, target.accuracy) if target.drop is None else (1.0 * reference.right, -target.drop)
-        assert goal is not None
-        passed: list[Candidate] = []
-        failed: list[tuple[Candidate, Bound]] = []
-        for kind, share in self._kinds(target).items():
-            for rule in self.rules(kind, target):
-                candidate = self._candidate(kind, rule)
-                bound = lower_bound(candidate.right - baseline, sample.groups, target.risk and target.risk * share)
-                if bound.low >= goal - ROUNDING or (target.drop is not None and candidate.rule == reference.rule):
-                    passed.append(candidate)
-                    continue
-                failed.append((candidate, bound))
-                if target.risk is not None:
-                    break
+        tests = [self._test(kind, self.rules(kind, target), target, s) for kind, s in self._kinds(target).items()]
+        passed = [candidate for candidates, _ in tests for candidate in candidates]
         if target.drop is None and not passed:
-            raise AutorelError(_refusal(target, goal, max((bound for _, bound in failed), key=lambda b: b.low)))
+            raise AutorelError(_refusal(target, max((b for _, bounds in tests for b in bounds), key=lambda b: b.low)))
         if target.drop is not None and (self.router == "fused" or not passed):
-            passed.append(reference)
-        least = min(candidate.cost for candidate in passed)
-        kinds = list(RISK_SHARES)
-        chosen = min((c for c in passed if c.cost <= least * SAME_COST), key=lambda c: (kinds.index(c.kind), c.cost))
-        return self._tuned(chosen, self._what_more_would_buy(chosen, target, baseline, goal))
+            passed.append(self._reference)
+        chosen = _simplest_of_cheapest(passed)
+        if self.router == "fused":
+            passed += self._stages_as_cheap(chosen, target)
+            chosen = _simplest_of_cheapest(passed)
+        if not chosen.skill.is_clear:  # It would be refused, so take a dearer stage that would not be.
+            stages = (
+                self._test("single", self.rules("single", target), target, 1.0)[0] if self.router == "fused" else []
+            )
+            chosen = min((c for c in stages if c.skill.is_clear), key=lambda c: c.cost, default=chosen)
+        return self._tuned(chosen, self._what_more_would_buy(chosen, target))
 
-    def _what_more_would_buy(self, chosen: Candidate, target: Target, baseline: np.ndarray | float, goal: float) -> str:
+    def _stages_as_cheap(self, chosen: Candidate, target: Target) -> list[Candidate]:
+        """The stages that cost no more than ``chosen`` and meet the target alone, as they would in a line-up of one.
+
+        They continue the sequence that ``chosen`` passed, so each is tested at the whole risk.
+        """
+        limit = max(chosen.cost, chosen.family.served.cost(chosen.rule)) * SAME_COST
+        rules = [rule for rule in self.rules("single", target) if self.sample.costs[rule.path[0]] <= limit]
+        return self._test("single", rules, target, 1.0)[0]
+
+    def _what_more_would_buy(self, chosen: Candidate, target: Target) -> str:
         """Where the guarantee ends at one stage though a cheaper cascade looks as good, say what it would take."""
         if target.risk is None or chosen.kind != "single":
             return ""
         hopes, (kind, share) = [], [*self._kinds(target).items()][-1]
-        risk = target.risk * share
         for rule in self._proposed[kind]:
             candidate = self._candidate(kind, rule)
-            more = lower_bound(candidate.right - baseline, self.sample.groups, risk).more_queries(goal)
+            more = self._bound(candidate, target, share).more_queries(target.goal)
             if more and candidate.cost < chosen.cost * 0.8:
                 hopes.append((more, candidate.cost))
         if not hopes:
@@ -216,9 +248,14 @@ class Tuner:
         top = max(best, key=lambda candidate: candidate.right.sum())
         for candidate in best:  # The simplest that cannot be told apart from the best.
             shortfall, error = clustered_mean(1.0 * top.right - candidate.right, self.sample.groups)
-            if shortfall <= error:
+            if shortfall <= error and (candidate.skill.is_clear or not top.skill.is_clear):
                 return self._tuned(candidate)
         return self._tuned(top)
+
+
+def _simplest_of_cheapest(candidates: list[Candidate]) -> Candidate:
+    limit, kinds = min(candidate.cost for candidate in candidates) * SAME_COST, list(RISK_SHARES)
+    return min((c for c in candidates if c.cost <= limit), key=lambda c: (kinds.index(c.kind), c.cost))
 
 
 def _straddling(views: Views, rules: list[Rule], budget: float) -> list[Prices]:
@@ -240,8 +277,8 @@ def _spending(views: Views, rule: Prices, budget: float) -> Prices:
     return raised(high)
 
 
-def _refusal(target: Target, goal: float, best: Bound) -> str:
-    reachable = np.floor(best.low * 1000) / 1000
+def _refusal(target: Target, best: Bound) -> str:
+    goal, reachable = target.goal, max(np.floor(best.low * 1000) / 1000, 0)
     if target.risk is None:
         return f"target.accuracy={goal:g} is out of reach. The best that can be had is target.accuracy={reachable:g}."
     more = best.more_queries(goal)

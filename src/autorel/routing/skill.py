@@ -1,0 +1,75 @@
+"""Whether a cascade predicts people's grades better than the grades' shares alone."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from autorel.errors import AutorelError
+from autorel.routing.crossfit import Views
+from autorel.routing.policy import Policy, fit_exits
+from autorel.routing.walk import Rule
+from autorel.stats import student_mean
+
+RISK = 0.05
+"""The accepted chance of passing a cascade that has no skill."""
+SMOOTHING = 0.1
+"""The weight of the grades' shares in each prediction, so that a few probabilities of 0 cannot decide the result."""
+
+
+@dataclass(frozen=True)
+class Skill:
+    """The cascade's cross-validated log loss, that of the grades' shares, and the margin by which it must be lower."""
+
+    log_loss: float
+    shares_log_loss: float
+    margin: float
+    queries: int
+
+    @property
+    def is_clear(self) -> bool:
+        return self.log_loss < self.shares_log_loss - self.margin
+
+    def __str__(self) -> str:
+        return (
+            f"on {self.queries:,} calibration queries its log loss is {self.log_loss:.3f} ± {self.margin:.3f}, "
+            f"against {self.shares_log_loss:.3f} for guessing from the grades' shares alone"
+        )
+
+    def require(self) -> None:
+        if not self.is_clear:
+            raise AutorelError(
+                f"The cascade shows no skill, so it was not put in use: {self}. Check the labels and the order of "
+                "grades, label more queries, or try other stages or another target. force=true uses it anyway."
+            )
+
+
+def majority_accuracy(labels: np.ndarray) -> float:
+    """The accuracy of always giving the commonest grade."""
+    return float(np.bincount(labels).max() / len(labels))
+
+
+def measure_skill(views: Views, rule: Rule, corrects_exits: bool) -> Skill:
+    """Score the probabilities that ``rule`` would serve, each from a judge and exits fitted without its query.
+
+    Each query counts once, whatever its size, so that one very large query cannot hide the skill on all the others.
+    """
+    sample, walk = views.sample, views.walk(rule)
+    labels, grades = sample.labels, sample.probabilities.shape[2]
+    predicted = np.empty(len(labels))
+    for judge, rows in views.judges:
+        others = np.ones(len(labels), bool)
+        others[rows] = False
+        policy = Policy(judge, rule, fit_exits(walk, labels, others) if corrects_exits else {})
+        distributions = policy.routed(sample.probabilities[:, rows]).distributions(grades)
+        predicted[rows] = distributions[np.arange(len(rows)), labels[rows]]
+
+    _, queries, sizes = np.unique(sample.groups, return_inverse=True, return_counts=True)
+    weights = 1 / sizes[queries]
+    # Taken from these very rows, so no constant prediction can beat them.
+    shares = (np.bincount(labels, weights) / len(sizes))[labels]
+    own, baseline = (
+        np.bincount(queries, -weights * np.log(chance))
+        for chance in ((1 - SMOOTHING) * predicted + SMOOTHING * shares, shares)
+    )
+    margin = student_mean(baseline - own, np.arange(len(sizes))).margin(RISK)
+    return Skill(float(own.mean()), float(baseline.mean()), margin, len(sizes))
