@@ -4,7 +4,7 @@ import hashlib
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,15 +15,17 @@ from filelock import FileLock, Timeout
 
 from autorel.atomic import flush, write_bytes
 from autorel.data.files import File
+from autorel.data.labels import HUMAN
 from autorel.data.scores import Scores
 from autorel.errors import AutorelError, suggest
 from autorel.routing.walk import VOTE_NAME
 from autorel.store import documents
 from autorel.store.cascades import Cascade, Member
 from autorel.store.memory import Memory
+from autorel.store.paid_answers import move_answers
+from autorel.store.pins import pin, remove_if_free
 from autorel.store.stages import Stage
 
-HUMAN = "human"
 OWN_FILES = {"project.json", "labels.parquet", "cascade.json", "answers.sqlite"}
 OWN_FOLDERS = {
     "stages",
@@ -85,7 +87,10 @@ class Workdir:
 
     @classmethod
     def at(cls, path: str | Path) -> "Workdir":
-        return cls(Path(path).expanduser())
+        """Open a work directory, and move paid answers out of its cache if an earlier release left them there."""
+        workdir = cls(Path(path).expanduser())
+        move_answers(workdir.cached_answers, workdir.answers)
+        return workdir
 
     def exists(self) -> bool:
         """Whether autorel has stored anything here. Other tools write a project.json too, so that is not enough."""
@@ -123,6 +128,16 @@ class Workdir:
     def cache(self) -> Path:
         return self.root / "cache"
 
+    @property
+    def answers(self) -> Path:
+        """What servers were paid to answer."""
+        return self.root / "answers.sqlite"
+
+    @property
+    def cached_answers(self) -> Path:
+        """Where earlier releases kept ``answers``."""
+        return self.cache / "answers.sqlite"
+
     def training(self, name: str) -> Path:
         return self.root / "training" / name
 
@@ -145,7 +160,7 @@ class Workdir:
             raise AutorelError(
                 f"The cascade in {self.root} was tuned on a score table, so it has no models. Train some: autorel fit"
             )
-        for folder in (self.root / "stages" / member.name, self._retired(member.name, member.fingerprint)):
+        for folder in (self._inside("stages", member.name), self._retired(member.name, member.fingerprint)):
             if (folder / "stage.json").exists() and (stage := Stage(folder)).info.fingerprint == member.fingerprint:
                 return stage
         raise AutorelError(f"{self.root} has lost the version of {member.name} that its cascade uses. Run autorel fit.")
@@ -156,7 +171,13 @@ class Workdir:
         return np.concatenate([self.stage_of(member).trained_queries() for member in members])
 
     def _retired(self, name: str, fingerprint: str) -> Path:
-        return self.root / "history" / "stages" / f"{name}-{fingerprint}"
+        return self._inside("history/stages", f"{name}-{fingerprint}")
+
+    def _inside(self, folder: str, name: str) -> Path:
+        """The path for a name that a stored file gave, which must not lead out of its folder."""
+        if name == ".." or re.search(r"[/\\:\0]", name):
+            raise AutorelError(f"{self.root} is damaged: {name!r} is not a file name. Make it again with autorel fit.")
+        return self.root / folder / name
 
     def install_stage(self, made: Stage) -> Stage:
         """Move a complete stage into place. Its predecessor stays for as long as a cascade needs it."""
@@ -194,7 +215,7 @@ class Workdir:
         return documents.load(Cascade, self._previous) if self._previous.exists() else None
 
     def _rows(self, name: str) -> Path:
-        return self.root / "heldout" / f"{name}.parquet"
+        return self._inside("heldout", f"{name}.parquet")
 
     def held_out(self, cascade: Cascade) -> Scores:
         """The calibration and test rows, as scored when the cascade was tuned."""
@@ -208,6 +229,21 @@ class Workdir:
         write_bytes(self._rows(name), content)
         return name
 
+    def _needed_by(self, cascade: Cascade) -> list[Path]:
+        """The cascade's held-out rows, and where its stages go when they are replaced."""
+        retired = [self._retired(member.name, member.fingerprint) for member in cascade.stages if member.fingerprint]
+        return [self._rows(cascade.rows), *retired]
+
+    def _pin_of(self, path: Path) -> Path:
+        return self.root / "locks" / f"in-use-{path.name}"
+
+    def pin(self, cascade: Cascade) -> ExitStack:
+        """Keep all that a cascade needs through any number of refits, until the result is closed."""
+        held = ExitStack()
+        for path in self._needed_by(cascade):
+            pin(self._pin_of(path), held)
+        return held
+
     def install_cascade(self, cascade: Cascade) -> None:
         """Put a cascade in use. The one that it replaces, if it answers differently, can be restored."""
         if self.has_cascade() and self.cascade().fingerprint != cascade.fingerprint:
@@ -215,9 +251,7 @@ class Workdir:
         documents.save(cascade, self._current)
         for name in ("report.html", "metrics.json", "predictions.parquet"):  # They describe the old cascade.
             (self.report / name).unlink(missing_ok=True)
-        kept = [each for each in (cascade, self.previous_cascade()) if each]
-        for path in set(self.root.glob("heldout/*.parquet")) - {self._rows(each.rows) for each in kept}:
-            path.unlink()
-        needed = {self._retired(member.name, member.fingerprint or "") for each in kept for member in each.stages}
-        for folder in set(self.root.glob("history/stages/*")) - needed:
-            shutil.rmtree(folder)
+        needed = {path for each in (cascade, self.previous_cascade()) if each for path in self._needed_by(each)}
+        for path in {*self.root.glob("heldout/*.parquet"), *self.root.glob("history/stages/*")} - needed:
+            if remove_if_free(self._pin_of(path)):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()

@@ -1,32 +1,64 @@
-"""A spending cap that requests in flight cannot overshoot."""
+"""A spending cap that counts the requests in flight."""
 
 import threading
+from pathlib import Path
 
 from autorel.errors import AutorelError
 
+HEADROOM = 2
+"""Once a server has billed more than a request's limits allow, reserve this many times its worst excess."""
+
 
 class Budget:
-    """Each request first reserves the most that it could cost, and then settles for what it did."""
+    """Each request first reserves the most that it could cost, and then settles for what it did.
+
+    Some servers bill thinking tokens beyond ``max_tokens``, so the true limit has to be learnt from the bills. The
+    first request goes alone, each bill lets one more go beside it, and an excess scales up every reservation.
+    """
 
     def __init__(self, cap: float) -> None:
         self.cap, self.spent = cap, 0.0
         self._reserved: list[float] = []
+        self._scale, self._bills = 1.0, 0
+        self._ledger: Path | None = None
         self._changed = threading.Condition()
+
+    def keep_in(self, ledger: Path) -> None:
+        """Record the spending in a file, and carry on from what an earlier process recorded there."""
+        with self._changed:
+            if self._ledger is None and ledger.exists():
+                self.spent, self._scale = map(float, ledger.read_text().split())
+            self._ledger = ledger
 
     def reserve(self, most: float) -> None:
         with self._changed:
-            while self.spent + sum(self._reserved) + most > self.cap:
+            while most and (self._committed() + most * self._scale > self.cap or len(self._reserved) > self._bills):
                 if not self._reserved:
                     raise AutorelError(
                         f"Stopped at the spending cap of ${self.cap:g}, with ${self.spent:.4g} spent. "
-                        "The answers so far are cached: run it again, or raise stage.max_dollars= "
+                        "The answers so far are kept: run it again, or raise stage.max_dollars= "
                         "(in annotate, max_dollars=)."
                     )
                 self._changed.wait()
             self._reserved.append(most)
+            self._record()
 
-    def settle(self, most: float, cost: float) -> None:
+    def settle(self, most: float, cost: float | None) -> None:
+        """``cost`` is None if the request may have been billed and the server did not say how much."""
         with self._changed:
             self._reserved.remove(most)
-            self.spent += cost
+            self.spent += most * self._scale if cost is None else cost
+            self._bills += cost != 0
+            if cost and cost > most:
+                self._scale = max(self._scale, HEADROOM * cost / most)
             self._changed.notify_all()
+            self._record()
+
+    def _committed(self) -> float:
+        return self.spent + sum(self._reserved) * self._scale
+
+    def _record(self) -> None:
+        if self._ledger:  # Requests in flight count as spent, since a process that dies never settles them.
+            partial = self._ledger.with_suffix(".partial")
+            partial.write_text(f"{self._committed()} {self._scale}")
+            partial.replace(self._ledger)

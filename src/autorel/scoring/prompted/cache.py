@@ -3,14 +3,17 @@
 import hashlib
 import sqlite3
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from autorel.console import say
 from autorel.errors import AutorelError
-
-WAIT_SECONDS = 60
+from autorel.store.paid_answers import can_write, connect, copy_answers
+from autorel.store.workdir import Workdir
 
 
 class Answer(msgspec.Struct, array_like=True):
@@ -22,15 +25,30 @@ class Answer(msgspec.Struct, array_like=True):
 
 
 class AnswerCache:
-    """Safe across threads and processes. Without a folder it lasts as long as this object."""
+    """A work directory's paid answers, given its ``cache`` folder. Safe across threads and processes.
 
-    def __init__(self, folder: Path | None) -> None:
-        self._place = folder / "answers.sqlite" if folder else ":memory:"
+    The answers are kept beside that folder and not in it, so that it is safe to remove. Without a folder, or in a
+    read-only work directory, new answers last as long as this object.
+    """
+
+    def __init__(self, cache: Path | None) -> None:
         self._lock = threading.Lock()
-        if folder:
-            folder.mkdir(parents=True, exist_ok=True)
-        self._connection: sqlite3.Connection | None = None
-        self._run("create table if not exists answers (key blob primary key, answer blob) without rowid")
+        self._place: Path | None = None
+        stored: list[Path] = []
+        if cache:
+            workdir = Workdir.at(cache.parent)
+            with suppress(OSError):
+                workdir.root.mkdir(parents=True, exist_ok=True)
+            stored = [workdir.answers, workdir.cached_answers]  # The second exists only if it could not be moved.
+            if can_write(workdir.answers):
+                self._place = stored.pop(0)
+            else:
+                say(f"{workdir.root} is read-only, so new answers from the server are not stored in it.")
+        with self._naming(self._place):
+            self._connection = connect(self._place)
+        for path in filter(Path.exists, stored):
+            with self._naming(path):
+                copy_answers(path, self._connection, "ro")
 
     def get(self, request: object) -> Answer | None:
         rows = self._run("select answer from answers where key = ?", _key(request))
@@ -39,17 +57,26 @@ class AnswerCache:
     def put(self, request: object, answer: Answer) -> None:
         self._run("insert or replace into answers values (?, ?)", _key(request), msgspec.msgpack.encode(answer))
 
+    def note_refusal(self, request: object) -> bool:
+        """Record that the server gave no grade for this request. Returns whether that is the first time."""
+        if self._run("select 1 from refused where key = ?", _key(request)):
+            return False
+        self._run("insert or ignore into refused values (?)", _key(request))
+        return True
+
     def _run(self, statement: str, *values: bytes) -> list[Any]:
-        with self._lock:
-            try:
-                self._connection = self._connection or sqlite3.connect(
-                    self._place, timeout=WAIT_SECONDS, isolation_level=None, check_same_thread=False
-                )
-                return self._connection.execute(statement, values).fetchall()
-            except sqlite3.Error as error:
-                raise AutorelError(
-                    f"Cannot use the answer cache {self._place}: {error}. If it is damaged, remove it."
-                ) from error
+        with self._lock, self._naming(self._place):
+            return self._connection.execute(statement, values).fetchall()
+
+    @contextmanager
+    def _naming(self, place: Path | None) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            raise AutorelError(
+                f"Cannot use the paid answers in {place}: {error}. If the file is damaged, restore a copy, "
+                "or move it away and pay for them again."
+            ) from error
 
 
 def _key(request: object) -> bytes:

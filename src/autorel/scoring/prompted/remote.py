@@ -30,7 +30,6 @@ class RemoteJudge(Scorer):
         self._lock, self._failing, self._estimating = threading.Lock(), 0, False
         self._pairs = self._read = self._written = 0
         self._turn = threading.Lock()
-        # A run that asks again only for earlier failures may fail on them all, though the prompt is known to work.
         self._proven = self._cache.get(self._request(prompt.instructions)) is not None
 
     def score(self, queries: Sequence[str], titles: Sequence[str]) -> np.ndarray:
@@ -54,6 +53,9 @@ class RemoteJudge(Scorer):
     def dollars_per_million(self) -> float:
         """What the answered pairs cost when they were first asked, whether or not they came from the cache now."""
         return self.server.dollars(self._read, self._written) / max(self._pairs, 1) * 1e6
+
+    def record_spending(self, ledger: Path) -> None:
+        self.server.budget.keep_in(ledger)
 
     def _request(self, message: str) -> object:
         return [str(self.server.url), self.recipe.model, self.server.decoding, message]
@@ -87,15 +89,18 @@ class RemoteJudge(Scorer):
         return answer
 
     def _fail(self, message: str, reason: NoAnswer) -> None:
+        # Once the prompt is known to work, a pair that is refused again does not count. Otherwise a run that asks
+        # again for earlier refusals would stop at them every time, and never reach the pairs after them.
+        counts = isinstance(reason, Passing) or self._cache.note_refusal(self._request(message)) or not self._proven
         with self._lock:
             self._failures[message] = str(reason)
-            self._failing += isinstance(reason, Passing) or not self._proven
+            self._failing += counts
             if self._failing < FAILURES_IN_A_ROW:
                 return
             self._failing = 0
         raise AutorelError(
             f"{self.recipe.name} failed on {FAILURES_IN_A_ROW} pairs in a row: {reason}. "
-            "Check the server, stage.model and the rubric. The answers so far are cached."
+            "Check the server, stage.model and the rubric. The answers so far are kept."
         )
 
     def _tokens(self, reply: Reply, message: str) -> tuple[int, int]:

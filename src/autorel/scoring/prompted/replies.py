@@ -1,6 +1,8 @@
 """A server's reply, and the grade probabilities in it."""
 
 import math
+import re
+from itertools import dropwhile
 
 import msgspec
 import numpy as np
@@ -10,6 +12,9 @@ from autorel.scoring.prompted.prompt import Prompt
 PLAIN_CONFIDENCE = 0.9
 """Given to an answer that has no log-probabilities. Calibration replaces it with how often such answers are right."""
 LEAST = 1e-9
+END_OF_THINKING = re.compile(r"</(?:think|thinking|thought)>|\[/THINK\]|◁/think▷")
+END_TOKEN = re.compile(r"\s*(<.*>)?\s*")
+"""White space, or a token such as ``<|im_end|>`` that ends a reply and is no part of its text."""
 
 
 class NoAnswer(Exception):
@@ -26,12 +31,24 @@ class Logprobs(msgspec.Struct):
     content: list[Token] | None = None
 
 
+class Part(msgspec.Struct):
+    type: str = "text"
+    text: str | None = None
+
+
 class Message(msgspec.Struct):
-    content: str | None = None
+    content: str | list[Part] | None = None
+
+    def answer(self) -> str:
+        """The text without the model's thinking, which may come before it or as parts of their own."""
+        content = self.content or ""
+        if not isinstance(content, str):
+            content = "".join(part.text or "" for part in content if part.type == "text")
+        return END_OF_THINKING.split(content)[-1]
 
 
 class Choice(msgspec.Struct):
-    message: Message
+    message: Message | None = None
     finish_reason: str | None = None
     logprobs: Logprobs | None = None
 
@@ -39,6 +56,7 @@ class Choice(msgspec.Struct):
 class Usage(msgspec.Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    total_tokens: int | None = None
 
 
 class Reply(msgspec.Struct):
@@ -47,34 +65,51 @@ class Reply(msgspec.Struct):
 
     def tokens(self) -> tuple[int, int] | None:
         """How many were read and written, if the server says."""
-        if self.usage and self.usage.prompt_tokens:
-            return self.usage.prompt_tokens, self.usage.completion_tokens or 0
-        return None
+        usage = self.usage or Usage()
+        if not (usage.prompt_tokens or usage.total_tokens):
+            return None
+        read = usage.prompt_tokens or 0
+        # Gemini and xAI bill thinking as output, but count it only in the total.
+        return read, max(usage.completion_tokens or 0, (usage.total_tokens or 0) - read)
 
 
 def probabilities(reply: Reply, prompt: Prompt) -> list[float]:
     if not reply.choices:
         raise NoAnswer("the server's reply held no answer")
     choice = reply.choices[0]
-    text = choice.message.content or ""
-    grade = prompt.grade_of(text.rpartition("</think>")[2])
-    if choice.finish_reason == "content_filter":
+    text = choice.message.answer() if choice.message else ""
+    grade = prompt.grade_of(text)
+    if (choice.finish_reason or "").startswith("content_filter"):
         raise NoAnswer("the server's content filter stopped the answer")
     if grade is None and choice.finish_reason == "length":
         raise NoAnswer("the answer reached stage.max_tokens before it gave a grade")
     if grade is None:
         raise NoAnswer(f"the answer {text[:40]!r} is not a grade")
-    weights = _from_logprobs(choice.logprobs.content or [] if choice.logprobs else [], prompt.symbols, grade)
+    tokens = choice.logprobs.content or [] if choice.logprobs else []
+    weights = _from_logprobs(_answer_token(tokens, text, prompt.symbols[grade]), prompt.symbols, grade)
     if weights is None:
         weights = np.full(len(prompt.symbols), (1 - PLAIN_CONFIDENCE) / (len(prompt.symbols) - 1))
         weights[grade] = PLAIN_CONFIDENCE
     return (weights / weights.sum()).tolist()
 
 
-def _from_logprobs(tokens: list[Token], symbols: list[str], grade: int) -> np.ndarray | None:
-    """Each grade's weight at the token that gave the answer, or None if no one token did."""
-    start = max((place + 1 for place, token in enumerate(tokens) if "</think>" in token.token), default=0)
-    answer = next((token for token in tokens[start:] if token.token.strip() == symbols[grade]), None)
+def _answer_token(tokens: list[Token], answer: str, symbol: str) -> Token | None:
+    """The token that wrote the grade's ``symbol`` in the answer, or None if no one token did.
+
+    The list may start with the model's thinking, with nothing to mark its end. So the answer is matched from the
+    end: the token is the one from which the rest spell out the rest of the answer.
+    """
+    _, found, rest = answer.partition(symbol)
+    wanted, spelt = "".join((found + rest).split()), ""
+    for token in dropwhile(lambda token: END_TOKEN.fullmatch(token.token), reversed(tokens)):
+        spelt = "".join(token.token.split()) + spelt
+        if len(spelt) >= len(wanted):
+            return token if spelt == wanted and token.token.strip() == symbol else None
+    return None
+
+
+def _from_logprobs(answer: Token | None, symbols: list[str], grade: int) -> np.ndarray | None:
+    """Each grade's weight at the token that gave the answer, if the server lists them."""
     if answer is None or not answer.top_logprobs:
         return None
     listed = [*answer.top_logprobs, *([] if any(t.token == answer.token for t in answer.top_logprobs) else [answer])]

@@ -1,6 +1,7 @@
 """Requests to an OpenAI-compatible server: its key, its limits, its dialect and its faults."""
 
 import os
+import re
 import threading
 import time
 from contextlib import suppress
@@ -25,6 +26,18 @@ TEMPLATE_TOKENS = 256
 """Room for what a server's chat template adds to a message."""
 BACKOFF_SECONDS, LONGEST_BACKOFF, LONGEST_PAUSE = 0.5, 30, 600
 UNSENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
+NO_CREDIT = re.compile(
+    r"insufficient[ _](quota|credit|balance|funds)|credit balance is too low|(out of|all available) credits?",
+    re.IGNORECASE,
+)
+"""Servers say this under several statuses. "Billing" is no sign, since Gemini's passing 429 mentions it."""
+SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+DURATION = r"([0-9]{1,9}(?:\.[0-9]+)?) ?(ms|s|m(?!il)|h)"
+WAITS_IN_BODY = [
+    re.compile(rf"{lead}((?:{DURATION}){{1,3}})", re.IGNORECASE)
+    for lead in (r'"retryDelay"\s*:\s*"', r"(?:retry|try again) (?:in|after) ")
+]
+"""Gemini's ``RetryInfo``, and messages such as "try again in 1m30s" or "retry after 20 seconds"."""
 
 
 class Passing(NoAnswer):
@@ -99,18 +112,18 @@ class Server:
             len(message.encode()) + TEMPLATE_TOKENS, self.recipe.max_tokens
         )  # No token is under a byte.
         self.budget.reserve(most)
-        cost = 0.0
+        cost: float | None = 0
         try:
             self._sleep(0)
             while (pause := self._resume - time.monotonic()) > 0:
                 self._sleep(pause)
-            cost = most  # A request whose reply is lost may still be billed.
+            cost = None  # A request whose reply is lost may still be billed.
             response = self._client.post(self.url, json=body)
             if not response.is_success:
                 cost = 0
                 return response, None
             reply = msgspec.json.decode(response.content, type=Reply)
-            cost = self.dollars(*tokens) if (tokens := reply.tokens()) else most
+            cost = self.dollars(*tokens) if (tokens := reply.tokens()) else None
             return response, reply
         except UNSENT as error:
             cost = 0
@@ -148,18 +161,18 @@ class Server:
     def _fault(self, response: httpx.Response) -> Exception:
         status, complaint = response.status_code, self._complaint(response)
         said = f"{status} {complaint}".strip().rstrip(".")
+        if status == 402 or NO_CREDIT.search(response.text):
+            return AutorelError(f"{self.url} says that the account has no credit left ({said}). Top it up.")
         if status in (401, 403):
             fix = f"Check the key in {self._variable}." if self._key else "Name its key's variable with stage.key_env=."
             return AutorelError(f"{self.url} refused access ({said}). {fix}")
-        if status == 402 or "insufficient_quota" in response.text:
-            return AutorelError(f"{self.url} says that the account has no credit left ({said}). Top it up.")
         if status in (404, 405) or response.is_redirect:
             return AutorelError(
                 f"{self.url} answered {said}. Check stage.model, and stage.url, which often ends in /v1."
             )
         if status not in (408, 409, 429) and status < 500:
             return NoAnswer(f"the server refused the request ({said})")
-        if (pause := retry_after(response.headers)) > LONGEST_PAUSE:
+        if (pause := retry_after(response.headers) or wait_in_body(response.text)) > LONGEST_PAUSE:
             return AutorelError(f"{self.url} asks for a pause of {duration(pause)} ({said}). Run this again after it.")
         with self._lock:  # A limit is the account's, so every request waits.
             self._resume = max(self._resume, time.monotonic() + pause)
@@ -169,6 +182,7 @@ class Server:
         found: Any = response.text
         with suppress(ValueError):
             found = response.json()
+        found = found[0] if isinstance(found, list) and found else found  # Gemini wraps its errors in a list.
         for key in ("error", "detail", "message"):
             found = found.get(key, found) if isinstance(found, dict) else found
         return self._redacted(" ".join(str(found).split()))[:300]
@@ -196,4 +210,13 @@ def retry_after(headers: httpx.Headers) -> float:
                 return seconds
     with suppress(KeyError, ValueError):
         return max(parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time(), 0)
+    return 0
+
+
+def wait_in_body(body: str) -> float:
+    """The seconds that an error's body asks for, or 0."""
+    for pattern in WAITS_IN_BODY:
+        if found := pattern.search(body):
+            parts = re.findall(DURATION, found[1].lower())
+            return sum(float(number) * SECONDS_IN[unit] for number, unit in parts)
     return 0
