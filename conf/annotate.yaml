@@ -6,6 +6,7 @@ input: null
 output: null
 known: null
 min_confidence: null
+verbatim: false
 dry_run: false
 restart: false
 device: auto

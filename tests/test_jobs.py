@@ -1,5 +1,7 @@
+import gc
 import random
 import resource
+import shutil
 import subprocess
 import sys
 import time
@@ -12,13 +14,16 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from msgspec.structs import replace
 
 from autorel import Annotator
 from autorel.data.demo import generate
 from autorel.data.writing import write_table
 from autorel.jobs.cache import Cache
 from autorel.jobs.folder import JobFolder
-from autorel.store.workdir import exclusively
+from autorel.store import documents
+from autorel.store.stages import Stage
+from autorel.store.workdir import Workdir, exclusively
 
 
 def many_pairs(count):
@@ -189,3 +194,57 @@ def test_the_annotator_returns_the_kind_of_table_that_it_was_given(fitted):
         assert pa.table(graded)["grade"].to_pylist() == expected
     assert annotator.annotate("sofa", ["", None, pd.NA, np.nan])["reason"].to_pylist() == ["no title"] * 4
     assert len(annotator.annotate([], [])) == 0
+
+
+def test_a_job_that_grades_no_row_exits_1(refusal, job):
+    Path("in.csv").write_text("query,title\nsofa,\n")
+    assert "No row was graded: no title" in refusal(*job, "output=out.csv")
+    assert pd.read_csv("out.csv")["reason"].tolist() == ["no title"]
+    Path("in.csv").write_text("query,title\n")
+    assert "No row was graded" in refusal(*job, "output=out.csv")
+
+
+def test_a_bad_output_is_refused_before_any_labelling(refusal, job, workdir, scored):
+    many_pairs(6)
+    labels = (workdir / "labels.parquet").read_bytes()
+    Path("folder.csv").mkdir()
+    assert "is a folder" in refusal(*job, "output=folder.csv")
+    assert "for itself" in refusal(*job, f"output={workdir}/labels.parquet")
+    assert (scored, (workdir / "labels.parquet").read_bytes()) == ([], labels)
+
+
+def test_formulas_are_guarded_unless_verbatim(autorel, job):
+    Path("in.csv").write_text("query,title,note,price\nsofa,Alder sofa,=1+1,-5\n")
+    assert "Guarded 1 cells" in autorel(*job, "output=out.csv")
+    assert pd.read_csv("out.csv").loc[0, ["note", "price"]].tolist() == ["'=1+1", -5]
+    autorel(*job, "input=out.csv", "output=exact.csv", "verbatim=true")
+    assert "Alder sofa,=1+1,-5," in Path("exact.csv").read_text()
+
+
+def test_an_empty_row_keeps_its_place(autorel, job):
+    Path("in.csv").write_text("query,title\nsofa,Alder sofa\n,\nlamp,Alder lamp\n")
+    autorel(*job, "output=out.parquet")
+    assert pq.read_table("out.parquet")["reason"].to_pylist() == [None, "no query or title", None]
+
+
+def test_a_loaded_annotator_keeps_its_stages_through_refits(workdir):
+    demo, home = generate(50), Workdir(workdir)
+    expected = Annotator.load(workdir, device="cpu").annotate(demo)
+    annotator, cascade = Annotator.load(workdir, device="cpu"), home.cascade()
+
+    def refit(version):
+        made = shutil.copytree(workdir / "stages/minilm", workdir / "training/made")
+        documents.save(replace(Stage(made).info, fingerprint=version), made / "stage.json")
+        home.install_stage(Stage(made))
+        stages = [cascade.stages[0], replace(cascade.stages[1], fingerprint=version)]
+        home.install_cascade(replace(cascade, stages=stages, rows=version))
+
+    refit("second")
+    refit("third")
+    assert annotator.annotate(demo) == expected
+    assert "minilm" in expected["stage"].to_pylist()
+    assert len(home.held_out(cascade))  # A running job reads these last, to look for drift.
+    del annotator
+    gc.collect()
+    refit("fourth")
+    assert [path.name for path in workdir.glob("history/stages/*")] == ["minilm-third"]

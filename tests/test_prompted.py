@@ -191,6 +191,28 @@ def test_bad_settings_are_refused(refusal, tmp_path, arguments, message):
     assert "sk-secret" not in error
 
 
+def test_auto_precision_is_rechecked_on_other_hardware(autorel, chat_model, monkeypatch):
+    def cascade_precision():
+        autorel("cascade", "device=cpu", "force=true")
+        return json.loads(Path("runs/main/cascade.json").read_text())["stages"][0]["precision"]
+
+    def has_bf16(value):
+        for module in ("models", "prompted.local"):
+            monkeypatch.setattr(f"autorel.scoring.{module}.has_bf16", lambda device: value)
+
+    has_bf16(False)
+    autorel("train", "stage=prompted", f"stage.model={chat_model}", "data=demo", "data.queries=80", "device=cpu")
+    assert cascade_precision() == "float32"
+    Path("in.csv").write_text("query,title\nsofa,Alder sofa\n")
+    job = ["annotate", "input=in.csv", "output=out.csv", "device=cpu"]
+    assert "Rechecking" not in autorel(*job)
+    has_bf16(True)
+    monkeypatch.setattr("autorel.jobs.labeller.RECHECK_AGREEMENT", 0)  # A random model's grades are near ties.
+    monkeypatch.setattr("autorel.jobs.labeller.RECHECK_LOSS", 1)
+    assert "Rechecking it on prompted-bf16" in autorel(*job)
+    assert cascade_precision() == "bf16"
+
+
 def test_a_real_server_gives_the_models_own_answers(tmp_path, unused_port):
     folder, port = save_chat_model(tmp_path / "model", digits_only=True), unused_port
     command = [Path(sys.executable).with_name("transformers"), "serve", folder, "--host=127.0.0.1", f"--port={port}"]

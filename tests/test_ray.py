@@ -6,7 +6,9 @@ import time
 from pathlib import Path
 
 import psutil
+import pyarrow.parquet as pq
 from test_jobs import many_pairs
+from test_prompted_remote import mock, served  # noqa: F401
 
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 TWO_NODES = """
@@ -34,6 +36,8 @@ finally:
 
 def test_two_nodes_with_killed_workers_give_the_local_output(autorel, fitted):
     many_pairs(18_000)
+    with Path("in.csv").open("a", encoding="utf-8") as pairs:
+        pairs.write("沙發,貓糧\n")  # Its reason has to come back from an actor.
     job = ["annotate", f"workdir={fitted}", "input=in.csv", "chunk_rows=300"]
     autorel(*job, "output=local.csv", "device=cpu")
     command = [sys.executable, "-m", "autorel", *job, "output=ray.csv", "engine=ray", "ray.actors=[1,1]"]
@@ -52,3 +56,14 @@ def test_its_own_ray_listens_on_loopback_only(fitted):
     assert job.returncode == 0
     assert addresses
     assert all(ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback for address in addresses)
+
+
+def test_a_paid_stage_reports_its_failures_and_records_its_spending(served):  # noqa: F811
+    Path("pairs.csv").write_text("query,title\nlamp,item of grade 2\nlamp,odd\n")
+    Path("run/cache").mkdir(exist_ok=True)
+    Path("run/answers.sqlite").rename("run/cache/answers.sqlite")
+    assert subprocess.run([sys.executable, "-m", "autorel", *served[0], "engine=ray"], timeout=300).returncode == 1
+    reasons = pq.read_table("out.parquet")["reason"].to_pylist()
+    assert reasons == [None, "prompted failed: the answer 'Hmm' is not a grade"]
+    assert 0.0008 < float(Path(".out.parquet.job/ledgers/spent-0").read_text().split()[0]) < 0.0009
+    assert [path.parent.name for path in Path("run").rglob("answers.sqlite")] == ["run"]

@@ -10,10 +10,11 @@ from autorel.commands.project import Project
 from autorel.commands.settings import load_settings
 from autorel.console import say
 from autorel.data.files import find_files, refuse_overwrite
-from autorel.data.writing import output_format
+from autorel.data.writing import check_writable, output_format
 from autorel.errors import require
 from autorel.jobs.bulk import Task, run_job
 from autorel.jobs.labeller import Labeller
+from autorel.store.workdir import refuse_workdir_file
 
 
 def run(given: Mapping[str, str]) -> None:
@@ -32,10 +33,13 @@ def run(given: Mapping[str, str]) -> None:
         encoding=memory.encoding,
         min_confidence=settings.typed("min_confidence", Share | None),
         chunk_rows=settings.typed("chunk_rows", Annotated[int, Meta(ge=1, le=10_000_000)]),
+        verbatim=settings.typed("verbatim", bool),
     )
     if task.output:
         output_format(task.output)
         refuse_overwrite(task.output, [*task.inputs, *task.known])
+        refuse_workdir_file(task.output)
+        check_writable(task.output)
     labeller = Labeller(project.home, project.machine)
     if labeller.cascade.generated:
         say("This cascade learnt from the generated demo catalogue, so its grades mean nothing for real products.")

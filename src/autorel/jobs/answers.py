@@ -7,10 +7,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from autorel.data.grades import Scale
+from autorel.data.labels import HUMAN
 from autorel.data.text import pair_key
 from autorel.jobs.labeller import Labeller
 from autorel.routing.walk import Walk
-from autorel.store.workdir import HUMAN
+from autorel.scoring.scorer import UNREADABLE
+
+FAILED = " failed: "
+"""In a reason, this follows the name of a stage that may do better when asked again. No name holds a colon."""
 
 
 class Questions:
@@ -39,9 +43,7 @@ class Questions:
         grade[self._asked], confidence[self._asked] = walk.grade, walk.confidence
         stage[self._asked] = labeller.cascade.answered_by(walk)
         for place in np.flatnonzero(grade < 0):
-            query, title = self._pairs[place]
-            lacks = "no query" if title else "no title" if query else "no query or title"
-            reason[place] = f"{stage[place]} failed: {labeller.failure(query, title)}" if query and title else lacks
+            reason[place] = _reason(*self._pairs[place], stage[place], labeller)
             stage[place] = None
         columns = {
             "grade": pa.array(grade),
@@ -50,6 +52,18 @@ class Questions:
             "reason": pa.array(reason, pa.string()),
         }
         return pa.table(columns).take(self._place)
+
+
+def _reason(query: str, title: str, stage: str, labeller: Labeller) -> str:
+    if not (query and title):
+        return "no query" if title else "no title" if query else "no query or title"
+    cause = labeller.failure(query, title)
+    return f"{stage} cannot read it: {cause}" if cause == UNREADABLE else f"{stage}{FAILED}{cause}"
+
+
+def count_failed(answers: pa.Table) -> int:
+    """The number of rows that a stage failed on."""
+    return pc.sum(pc.match_substring(answers["reason"], FAILED), min_count=0).as_py()
 
 
 def output_columns(

@@ -17,9 +17,10 @@ from autorel.data.grades import Scale
 from autorel.data.labels import merge_ratings, read_ratings
 from autorel.data.reading import concatenate, conform, merge_schemas, read_batches
 from autorel.data.text import pair_key
+from autorel.data.titles import require_varied_titles
 from autorel.data.writing import check_fits, write_batches
 from autorel.errors import AutorelError
-from autorel.jobs.answers import output_columns
+from autorel.jobs.answers import count_failed, output_columns
 from autorel.jobs.chunks import Chunks
 from autorel.jobs.folder import JobFolder, Manifest
 from autorel.jobs.labeller import Labeller
@@ -42,16 +43,24 @@ class Task:
     encoding: str
     min_confidence: float | None
     chunk_rows: int
+    verbatim: bool = False
 
     def batches(self) -> Iterator[pa.Table]:
-        for file in self.inputs:
-            yield from read_batches(file, self.columns.needs("query", "title"), self.encoding)
+        return self._read(self.inputs, "query", "title")
+
+    def _read(self, files: list[File], *roles: str) -> Iterator[pa.Table]:
+        for file in files:
+            for index, batch in enumerate(
+                read_batches(file, self.columns.needs(*roles), self.encoding, keep_empty=True)
+            ):
+                if index == 0:
+                    require_varied_titles(batch, self.columns, file.name)
+                yield batch
 
     def known_grades(self, scale: Scale) -> dict[bytes, int]:
         if not self.known:
             return {}
-        needs = self.columns.needs("query", "title", "label")
-        table = concatenate([batch for file in self.known for batch in read_batches(file, needs, self.encoding)])
+        table = concatenate(list(self._read(self.known, "query", "title", "label")))
         ratings, _ = read_ratings(table, self.columns, scale, self.ignore, ", ".join(file.name for file in self.known))
         pairs = list(zip(*self.columns.pairs(table), strict=True))
         firsts, labels, _ = merge_ratings(pairs, ratings, len(scale))
@@ -66,11 +75,20 @@ def run_job(task: Task, labeller: Labeller, restart: bool, scheduler: Scheduler 
             sizes = _resume_or_start(task, labeller, folder, restart).chunks
             tally = _answer(Chunks(folder, task.columns, known), sizes, labeller, scheduler, task.min_confidence)
             _write(task, folder, len(sizes), labeller.cascade.scale, reasons=bool(tally.reasons))
-            folder.clear()
+            if not tally.failed:
+                folder.clear()
         finally:
             if not folder.has_work():
                 shutil.rmtree(folder.root, ignore_errors=True)
     tally.summarise(task.output, labeller)
+    if tally.failed:
+        raise AutorelError(
+            f"A stage failed on {tally.failed:,} of {tally.rows:,} rows, which {task.output} has without a grade. "
+            f"Run the same command to ask for those alone, or remove {folder.root} to leave them ungraded."
+        )
+    if not tally.stages:
+        cause = tally.reasons.most_common(1)[0][0] if tally.rows else "the input has no rows"
+        raise AutorelError(f"No row was graded: {cause}.")
 
 
 def _folder_of(output: str, labeller: Labeller) -> Path:
@@ -103,7 +121,7 @@ def _resume_or_start(task: Task, labeller: Labeller, folder: JobFolder, restart:
                     f"The {part} has changed since the unfinished job for {task.output} began. "
                     "Put it back to carry on, or add restart=true to discard that job's work."
                 )
-        folder.clear_partial_files()
+        folder.clear_last_run()
         say(f"Carrying on with the unfinished job for {task.output}.")
         return manifest
     folder.clear()
@@ -142,8 +160,9 @@ def _answer(
 ) -> Tally:
     tally, pending = Tally(labeller.cascade, min_confidence), []
     for chunk in range(len(sizes)):
-        if chunks.folder.has("answers", chunk):
-            tally.add(chunks.folder.read("answers", chunk), earlier=True)
+        answers = chunks.folder.read("answers", chunk) if chunks.folder.has("answers", chunk) else None
+        if answers is not None and not count_failed(answers):
+            tally.add(answers, earlier=True)
         else:
             pending.append(chunk)
     weights = labeller.cascade.time_shares
@@ -178,4 +197,6 @@ def _write(task: Task, folder: JobFolder, count: int, scale: Scale, reasons: boo
                 yield joined(chunk)
                 update(chunk + 1, "chunks")
 
-        write_batches(tables(), schema, task.output, folder.root)
+        guarded = write_batches(tables(), schema, task.output, folder.root, guard=not task.verbatim)
+    if guarded:
+        say(f"Guarded {guarded:,} cells that a spreadsheet would run as formulas. verbatim=true turns that off.")

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from autorel.data.columns import Columns
-from autorel.jobs.answers import Questions
+from autorel.jobs.answers import Questions, count_failed
 from autorel.jobs.folder import JobFolder
 from autorel.jobs.labeller import Labeller, Scored
 from autorel.routing.policy import Routing
@@ -36,16 +36,23 @@ class Chunks:
         With ``through``, only that stage computes. With ``scored_elsewhere``, none does.
         """
 
+        def pair(row: int) -> tuple[str, str]:
+            return questions.queries[row], questions.titles[row]
+
         def score(stage: int, rows: np.ndarray) -> Scored:
             done = np.zeros(len(questions.queries), bool)
             for logged, probabilities in self.folder.logged_scores(chunk, stage):
                 done[logged] = True
                 yield logged, probabilities
+            for row, cause in self.folder.logged_failures(chunk, stage).items():
+                done[row], labeller.failures[pair(row)] = True, cause
             if scored_elsewhere or through not in (None, stage):
                 return
             for scored, probabilities in labeller.score(stage, rows[~done[rows]], questions.queries, questions.titles):
-                answered = ~np.isnan(probabilities).any(1)  # A failure is tried again after a restart.
+                answered = ~np.isnan(probabilities).any(1)
                 self.folder.log_scores(chunk, stage, scored[answered], probabilities[answered])
+                if failures := {row: labeller.failure(*pair(row)) for row in scored[~answered].tolist()}:
+                    self.folder.log_failures(chunk, stage, failures)
                 done[scored] = True
                 watch(stage, int(done.sum()), len(rows))
                 yield scored, probabilities
@@ -60,5 +67,8 @@ class Chunks:
         answers = questions.answers(routing.walk, labeller).replace_schema_metadata(
             {"queries": str(len(set(questions.queries)))}
         )
-        self.folder.finish_chunk(chunk, answers)
+        if count_failed(answers):  # Its scores stay, so that the next run asks only for the missing rows.
+            self.folder.write("answers", chunk, answers)
+        else:
+            self.folder.finish_chunk(chunk, answers)
         return answers

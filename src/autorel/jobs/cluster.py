@@ -6,8 +6,9 @@ engine does, so a lost worker costs a few seconds and the answers are the same.
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -17,31 +18,23 @@ from autorel.errors import AutorelError
 from autorel.jobs.chunks import Chunks
 from autorel.jobs.labeller import Labeller
 from autorel.scoring.cpu import usable_cores
-from autorel.scoring.serving import Machine
 from autorel.store.workdir import Workdir
 
 RETRIES = 3
 """Ray's default has no limit, so a chunk that kills its worker would loop for ever."""
 
 
-def _labeller(workdir: Workdir, machines: list[Machine], fingerprint: str) -> Labeller:
-    labeller = Labeller(workdir, machines)
-    if labeller.cascade.fingerprint != fingerprint:
-        raise AutorelError("The cascade changed during the job. Put it back with autorel cascade restore=true.")
-    return labeller
-
-
-def _recheck(workdir: Workdir, machines: list[Machine], fingerprint: str) -> None:
-    _labeller(workdir, machines, fingerprint).rechecked()
+def _recheck(make_labeller: Callable[[], Labeller]) -> None:
+    make_labeller().rechecked()
 
 
 class StageActor:
-    def __init__(self, chunks: Chunks, stage: int, cascade: tuple[Workdir, list[Machine], str]) -> None:
-        self.chunks, self.stage, self.cascade = chunks, stage, cascade
+    def __init__(self, chunks: Chunks, stage: int, make_labeller: Callable[[], Labeller]) -> None:
+        self.chunks, self.stage, self.make_labeller = chunks, stage, make_labeller
         self.labeller: Labeller | None = None
 
     def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        self.labeller = self.labeller or _labeller(*self.cascade)
+        self.labeller = self.labeller or self.make_labeller()
         cut = self.labeller.cut
         for chunk in batch["chunk"].tolist():
             self.chunks.route(chunk, self.chunks.questions(chunk), self.labeller, through=self.stage)
@@ -94,9 +87,14 @@ class Cluster:
         if "gpu" in devices and not has_gpus:
             raise AutorelError("ray.devices asks for a GPU, and the cluster has none.")
         workdir = Workdir(labeller.workdir.root.absolute())
-        machines = [replace(labeller.machines[0], device=device, cache=workdir.cache, workers=1) for device in devices]
-        shared = (workdir, machines, cascade.fingerprint)
-        ray.get(ray.remote(num_gpus=int("gpu" in devices), max_retries=RETRIES)(_recheck).remote(*shared))
+        machine = replace(labeller.machines[0], cache=workdir.cache, workers=1)
+        if machine.max_dollars is not None:  # Each paid stage has its own actor, so each gets a part of the cap.
+            paid = [workdir.stage_of(cascade.stages[stage]).info.recipe.get("url") for stage in labeller.path]
+            machine = replace(machine, max_dollars=machine.max_dollars / max(sum(map(bool, paid)), 1))
+        machines = [replace(machine, device=device) for device in devices]
+        chunks.folder.ledgers.mkdir(exist_ok=True)
+        shared = partial(Labeller, workdir, machines, cascade, chunks.folder.ledgers)
+        ray.get(ray.remote(num_gpus=int("gpu" in devices), max_retries=RETRIES)(_recheck).remote(shared))
 
         dataset = ray.data.from_items(
             [{"chunk": chunk, "cut": 0} for chunk in pending], override_num_blocks=len(pending)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from zipfile import BadZipFile
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -46,8 +47,14 @@ class JobFolder:
         for path in set(self.root.iterdir()) - {self.lock}:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 
-    def clear_partial_files(self) -> None:
-        for path in self.root.glob(".*.partial"):
+    @property
+    def ledgers(self) -> Path:
+        """Where paid stages on Ray count what this run has spent."""
+        return self.root / "ledgers"
+
+    def clear_last_run(self) -> None:
+        """Remove an earlier run's half-written files, its spending, and its failures, which are tried again."""
+        for path in [*self.root.glob(".*.partial"), *self.root.glob("scores-*/*.json"), *self.ledgers.glob("*")]:
             path.unlink()
 
     def _path(self, kind: str, chunk: int) -> Path:
@@ -90,6 +97,16 @@ class JobFolder:
             except (BadZipFile, ValueError, EOFError) as error:
                 raise documents.damaged(path, error) from error
             yield piece["rows"], piece["probabilities"]
+
+    def log_failures(self, chunk: int, stage: int, causes: dict[int, str]) -> None:
+        """Record why rows got no score, for the other processes of this run."""
+        write_bytes(self._scores(chunk) / f"{stage}-{secrets.token_hex(6)}.json", msgspec.json.encode(causes))
+
+    def logged_failures(self, chunk: int, stage: int) -> dict[int, str]:
+        causes: dict[int, str] = {}
+        for path in self._scores(chunk).glob(f"{stage}-*.json"):
+            causes |= msgspec.json.decode(path.read_bytes(), type=dict[int, str])
+        return causes
 
     def finish_chunk(self, chunk: int, answers: pa.Table) -> None:
         self.write("answers", chunk, answers)

@@ -1,7 +1,10 @@
 """The cascade at work: each stage scores only the pairs that reach it, and is loaded only if some do."""
 
 import gc
+import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
@@ -11,9 +14,11 @@ from autorel.data.text import pair_key
 from autorel.errors import AutorelError
 from autorel.jobs.cache import Cache
 from autorel.routing.policy import Routing
-from autorel.scoring.scorer import Scorer
+from autorel.scoring.prompted.precision import serving_here
+from autorel.scoring.scorer import UNREADABLE, Scorer
 from autorel.scoring.serving import Machine
 from autorel.stats import clustered_mean
+from autorel.store.cascades import Cascade
 from autorel.store.workdir import Workdir
 
 RECHECK_ROWS = 2000
@@ -25,10 +30,22 @@ Scored = Iterator[tuple[np.ndarray, np.ndarray]]
 
 
 class Labeller:
-    """``machines`` says where every stage runs, or where each of the line-up does."""
+    """``machines`` says where every stage runs, or where each of the line-up does.
 
-    def __init__(self, workdir: Workdir, machines: Machine | Sequence[Machine]) -> None:
-        self.workdir, self.cascade = workdir, workdir.cascade()
+    It keeps to the ``cascade`` that it was made with, by default the one in use, whatever is fitted later. With a
+    ``ledgers`` folder, paid stages count their spending there. ``failures`` says why pairs of the latest ``route``
+    got no score.
+    """
+
+    def __init__(
+        self,
+        workdir: Workdir,
+        machines: Machine | Sequence[Machine],
+        cascade: Cascade | None = None,
+        ledgers: Path | None = None,
+    ) -> None:
+        self.workdir, self.cascade, self._ledgers = workdir, cascade or workdir.cascade(), ledgers
+        weakref.finalize(self, workdir.pin(self.cascade).close)
         self.path = self.cascade.routing.rule.path
         self.machines = [machines] * len(self.cascade.stages) if isinstance(machines, Machine) else machines
         for stage in self.path:
@@ -36,7 +53,7 @@ class Labeller:
         self.scorers: dict[int, Scorer] = {}
         self.cut = 0
         self._caches = {stage: Cache(len(self.cascade.grades)) for stage in self.path}
-        self._failures: dict[bytes, str] = {}
+        self.failures: dict[tuple[str, str], str] = {}
 
     @classmethod
     def load(cls, workdir: Workdir, machine: Machine) -> "Labeller":
@@ -49,6 +66,8 @@ class Labeller:
                 self.scorers.clear()
                 gc.collect()
             self.scorers[stage] = machine.open(stored)
+            if self._ledgers:
+                self.scorers[stage].record_spending(self._ledgers / f"spent-{stage}")
         return self.scorers[stage]
 
     def score(self, stage: int, rows: np.ndarray, queries: Sequence[str], titles: Sequence[str]) -> Scored:
@@ -65,14 +84,14 @@ class Labeller:
         for piece, probabilities in scorer.score_in_steps(*pairs):
             failed, places = np.isnan(probabilities).any(1), missing[piece]
             cache.put([keys[place] for place in places[~failed].tolist()], probabilities[~failed])
-            for place in places[failed]:
-                self._failures[keys[place]] = scorer.failure(queries[rows[place]], titles[rows[place]])
+            for row in asked[piece][failed]:
+                self.failures[queries[row], titles[row]] = scorer.failure(queries[row], titles[row])
             if stage == self.path[0]:
                 self.cut, cut = self.cut + scorer.cut - cut, scorer.cut
             yield asked[piece], probabilities
 
     def failure(self, query: str, title: str) -> str:
-        return self._failures.pop(pair_key(query, title), "it gave no usable answer")
+        return self.failures.get((query, title), "it gave no usable answer")
 
     def route(
         self,
@@ -81,21 +100,31 @@ class Labeller:
         score: Callable[[int, np.ndarray], Scored] | None = None,
         through: int | None = None,
     ) -> Routing:
-        """Take distinct pairs through the cascade, or only ``through`` one of its stages."""
-        routing = self.cascade.routing.start(len(queries))
+        """Take distinct pairs through the cascade, or only ``through`` one of its stages.
+
+        A pair that a stage cannot read goes on to the next stage, and the first that can read it answers alone.
+        """
+        routing, unread = self.cascade.routing.start(len(queries)), np.zeros(0, np.int64)
+        self.failures.clear()
         for stage in self.path:
-            rows, scores = routing.waiting(stage), np.full((len(queries), len(self.cascade.grades)), np.nan)
+            waiting, scores = routing.waiting(stage), np.full((len(queries), len(self.cascade.grades)), np.nan)
+            rows = np.sort(np.concatenate([waiting, unread]))
+            for row in unread:
+                self.failures.pop((queries[row], titles[row]), None)
             for scored, probabilities in score(stage, rows) if score else self.score(stage, rows, queries, titles):
                 scores[scored] = probabilities
             if stage == through:
                 return routing
-            routing.give(stage, scores[rows])
+            routing.give(stage, scores[waiting])
+            _answer_alone(routing, stage, unread, scores)
+            failed = rows[np.isnan(scores[rows]).any(1)]
+            unread = failed[[self.failure(queries[row], titles[row]) == UNREADABLE for row in failed]]
         routing.finish()
         return routing
 
     def engines(self) -> list[str]:
         members = self.cascade.stages
-        servings = [self.machines[stage].prepare(self.workdir.stage_of(members[stage])) for stage in self.path]
+        servings = [serving_here(self.workdir.stage_of(members[stage]), self.machines[stage]) for stage in self.path]
         return [f"{serving.engine}-{serving.precision}" for serving in servings]
 
     def rechecked(self) -> "Labeller":
@@ -107,8 +136,10 @@ class Labeller:
             return self
         say(f"The cascade was calibrated on {', '.join(calibrated)}. Rechecking it on {', '.join(engines)}.")
         rows = self.workdir.held_out(cascade).of_split("calibration").sample(RECHECK_ROWS)
-        before = cascade.routing.route(rows.probabilities).grade
-        now = self.route(rows.table["query"].to_pylist(), rows.table["title"].to_pylist()).walk.grade
+        queries, titles = rows.table["query"].to_pylist(), rows.table["title"].to_pylist()
+        before, now = cascade.routing.route(rows.probabilities).grade, self.route(queries, titles).walk.grade
+        # Earlier releases scored unreadable rows too. That they now get no grade says nothing of this machine.
+        now = np.where([self.failure(*pair) == UNREADABLE for pair in zip(queries, titles, strict=True)], before, now)
         loss, error = clustered_mean(1.0 * (before == rows.labels) - (now == rows.labels), rows.groups)
         agreement, self.cut = (before == now).mean(), 0
         if loss > RECHECK_LOSS + 2 * error or agreement < RECHECK_AGREEMENT:
@@ -116,5 +147,16 @@ class Labeller:
                 f"On this machine the cascade changes {1 - agreement:.1%} of its grades and {-loss:+.1%} in accuracy. "
                 "Calibrate it here with autorel cascade, or choose the other engine with device=."
             )
-        write_bytes(passed, b"")
+        with suppress(OSError):  # A read-only work directory is rechecked each time.
+            write_bytes(passed, b"")
         return self
+
+
+def _answer_alone(routing: Routing, stage: int, rows: np.ndarray, scores: np.ndarray) -> None:
+    """Give rows that have left the route the calibrated answer of this one stage, where it has scored them."""
+    walk = routing.walk
+    walk.abandon(rows, stage)
+    if len(rows := rows[~np.isnan(scores[rows]).any(1)]):
+        view = routing.policy.judge.view((stage,), [scores[rows]])
+        routing.scores[stage][rows] = scores[rows]
+        walk.seen[rows], walk.grade[rows], walk.confidence[rows] = 1 << stage, view.grade, view.confidence

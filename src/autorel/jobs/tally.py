@@ -8,9 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from autorel.console import duration, say
+from autorel.data.labels import HUMAN
+from autorel.jobs.answers import count_failed
 from autorel.jobs.labeller import Labeller
+from autorel.scoring.scorer import UNREADABLE
 from autorel.store.cascades import Cascade
-from autorel.store.workdir import HUMAN
 
 DRIFT_ROWS = 200
 DRIFT = 0.1
@@ -33,7 +35,7 @@ def _profile(grades: np.ndarray, confidences: np.ndarray, stages: pa.ChunkedArra
 class Tally:
     def __init__(self, cascade: Cascade, min_confidence: float | None) -> None:
         self.cascade, self.min_confidence, self.began = cascade, min_confidence, time.monotonic()
-        self.rows = self.earlier = self.unsure = self.queries = 0
+        self.rows = self.earlier = self.failed = self.unsure = self.queries = 0
         self.stages: Counter[str] = Counter()
         self.reasons: Counter[str] = Counter()
         self.profile: dict[str, Counter] = {name: Counter() for name in ("grades", "confidences", "stages")}
@@ -41,6 +43,7 @@ class Tally:
     def add(self, answers: pa.Table, earlier: bool = False) -> None:
         self.rows += len(answers)
         self.earlier += earlier * len(answers)
+        self.failed += count_failed(answers)
         self.queries += int(answers.schema.metadata[b"queries"])
         self.stages += _counted(answers["stage"])
         self.reasons += _counted(answers["reason"])
@@ -59,6 +62,8 @@ class Tally:
         say(f"Wrote {self.rows:,} rows to {output} in {duration(seconds)} ({rate}). {self.shares()}")
         for reason, count in self.reasons.most_common(5):
             say(f"{count:,} rows are ungraded: {reason}.")
+        if any(UNREADABLE in reason for reason in self.reasons):
+            say("For text in other scripts, train a stage that reads them: autorel fit stage=multilingual")
         if labeller.cut:
             say(f"{labeller.cut:,} pairs were too long, and were cut for the model only.")
         if self.min_confidence is not None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from autorel.routing.logistic import softmax
 from autorel.scoring.encoding import SLAB, PairEncoder, Tokens
-from autorel.scoring.scorer import Scorer
+from autorel.scoring.scorer import UNREADABLE, Scorer
 
 
 def plan_batches(lengths: np.ndarray, budget: int, pad: bool) -> list[np.ndarray]:
@@ -34,8 +34,11 @@ class Engine(Scorer):
     def logits(self, tokens: Tokens, rows: np.ndarray) -> np.ndarray:
         """One batch's (rows, grades) logits. Up to ``workers`` threads call this at once."""
 
+    def failure(self, query: str, title: str) -> str:
+        return UNREADABLE if self.encoder.encode([query], [title]).unreadable[0] else super().failure(query, title)
+
     def score(self, queries: Sequence[str], titles: Sequence[str]) -> np.ndarray:
-        logits = np.empty((len(queries), self.grades))
+        logits = np.full((len(queries), self.grades), np.nan)
 
         def run(tokens: Tokens, rows: np.ndarray, offset: int) -> None:
             logits[offset + rows] = self.logits(tokens, rows)
@@ -45,8 +48,9 @@ class Engine(Scorer):
             for start in range(0, len(queries), SLAB):
                 tokens = self.encoder.encode(queries[start : start + SLAB], titles[start : start + SLAB])
                 self.cut += tokens.cut
-                batches, earlier = plan_batches(tokens.lengths, self.budget, self.pad), len(running)
-                if len(queries) == 1:
+                readable, earlier = np.flatnonzero(~tokens.unreadable), len(running)
+                batches = [readable[rows] for rows in plan_batches(tokens.lengths[readable], self.budget, self.pad)]
+                if len(queries) == 1 and batches:
                     run(tokens, batches.pop(), start)
                 running += [self._pool.submit(run, tokens, rows, start) for rows in batches]
                 for future in running[:earlier]:  # The workers stay busy while the next slab is tokenised.

@@ -10,13 +10,15 @@ from autorel.data.scores import stage_probabilities, with_stage
 from autorel.data.text import query_hashes
 from autorel.data.writing import write_table
 from autorel.errors import AutorelError
-from autorel.scoring.scorer import Scorer
+from autorel.scoring.prompted.precision import serving_here
+from autorel.scoring.scorer import UNREADABLE, Scorer
 from autorel.scoring.serving import Machine
 from autorel.store import documents
 from autorel.store.stages import Serving, Stage
 
 WARM_UP = 256
 MOST_FAILED = 0.1
+MAX_UNREADABLE = 0.5
 
 
 def score_held_out(stage: Stage, labelled: Labelled, machine: Machine) -> tuple[np.ndarray, Serving]:
@@ -33,7 +35,7 @@ def score_held_out(stage: Stage, labelled: Labelled, machine: Machine) -> tuple[
             f"{pairs[leaked.argmax()][0]!r}, so they would flatter it. Retrain it: autorel fit"
         )
 
-    serving = machine.prepare(stage)
+    serving = serving_here(stage, machine)
     probabilities = _stored(stage, serving, pairs)
     missing = np.flatnonzero(np.isnan(probabilities).any(1))
     if len(missing):
@@ -44,13 +46,11 @@ def score_held_out(stage: Stage, labelled: Labelled, machine: Machine) -> tuple[
         began = scorer.clock()
         probabilities[missing] = score_with_progress(scorer, queries, titles, f"Scoring held-out rows with {name}")
         seconds = max(scorer.clock() - began, 1e-6)
-        if (failed := np.isnan(probabilities).any(1)).mean() > MOST_FAILED:
-            reason = scorer.failure(*pairs[failed.argmax()])
-            raise AutorelError(f"{name} failed on {failed.sum():,} of {len(pairs):,} held-out rows: {reason}")
+        unreadable = _check_failures(name, scorer, pairs, probabilities)
         if serving.pairs_per_second is None:
             serving = msgspec.structs.replace(
                 serving,
-                pairs_per_second=(len(missing) - scorer.remembered) / seconds,
+                pairs_per_second=(len(missing) - scorer.remembered - unreadable) / seconds,
                 workers=scorer.workers,
                 dollars_per_million=scorer.dollars_per_million(),
             )
@@ -60,6 +60,20 @@ def score_held_out(stage: Stage, labelled: Labelled, machine: Machine) -> tuple[
     if len(missing) or not documents.load_table(stage.scores).equals(table):
         write_table(table, stage.scores)
     return probabilities, serving
+
+
+def _check_failures(name: str, scorer: Scorer, pairs: list[tuple[str, str]], probabilities: np.ndarray) -> int:
+    """Refuse a stage that scored too few of the rows. Returns how many it could not read."""
+    reasons = [scorer.failure(*pairs[row]) for row in np.flatnonzero(np.isnan(probabilities).any(1))]
+    failures, unreadable = [reason for reason in reasons if reason != UNREADABLE], reasons.count(UNREADABLE)
+    if unreadable > MAX_UNREADABLE * len(pairs):
+        raise AutorelError(
+            f"{name} cannot read {unreadable:,} of {len(pairs):,} held-out rows: {UNREADABLE}. "
+            "For text in other scripts, use stage=multilingual."
+        )
+    if len(failures) > MOST_FAILED * len(pairs):
+        raise AutorelError(f"{name} failed on {len(failures):,} of {len(pairs):,} held-out rows: {failures[0]}")
+    return unreadable
 
 
 def score_with_progress(scorer: Scorer, queries: list[str], titles: list[str], title: str) -> np.ndarray:

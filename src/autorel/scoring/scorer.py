@@ -3,11 +3,14 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 
 STEP_SECONDS = 6.0
 FIRST_STEP = 64
+UNREADABLE = "the query or title is mostly characters that its tokenizer does not know"
+"""The one failure that asking again cannot mend."""
 
 
 class Scorer(ABC):
@@ -33,6 +36,9 @@ class Scorer(ABC):
     def dollars_per_million(self) -> float | None:
         """The price of the pairs scored so far, if this is a paid service."""
         return None
+
+    def record_spending(self, ledger: Path) -> None:  # noqa: B027
+        """If this is a paid service, count its spending in a file, so that its cap outlasts the process."""
 
     _step = FIRST_STEP
 
