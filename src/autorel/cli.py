@@ -2,11 +2,14 @@
 
 import errno
 import os
+import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 from autorel.commands.help import COMMANDS, OVERVIEW
 from autorel.errors import AutorelError, suggest
+from autorel.signals import Stopped, stopping_on_signals
 
 SWEEP_FLAGS = ("-m", "--multirun")
 
@@ -19,14 +22,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # By default torch's threads spin for so long that another busy process slows training twentyfold.
     os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     try:
-        _dispatch(words)
+        with stopping_on_signals():
+            _dispatch(words)
     except AutorelError as error:
         _fail(str(error))
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         _fail(f"{error}." + (" Free some space, and run the same command again." if full else ""))
-    except KeyboardInterrupt:
-        _fail("Stopped. The same command carries on from here.", 130)
+    except KeyboardInterrupt as stop:
+        cause = signal.Signals(stop.number) if isinstance(stop, Stopped) else signal.SIGINT
+        _fail(f"Stopped by {cause.name}. The same command carries on from here.", 128 + cause)
 
 
 def _dispatch(words: list[str]) -> None:
@@ -53,5 +58,6 @@ def _dispatch(words: list[str]) -> None:
 
 
 def _fail(message: str, status: int = 1) -> None:
-    print(f"autorel: {message}", file=sys.stderr)
+    with suppress(OSError):  # After SIGHUP the terminal is gone.
+        print(f"autorel: {message}", file=sys.stderr)
     raise SystemExit(status)

@@ -10,11 +10,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 LOG_EVERY_SECONDS = 20
+RANK_VARIABLE = "AUTOREL_RANK"
+"""Set in the processes of a distributed run, of which only the first prints. Clusters set LOCAL_RANK for any job."""
 
 
 def _console(stderr: bool) -> Console:
     # Markup is off because messages hold users' text, where "[red]" is just a word in brackets.
-    follower = os.environ.get("LOCAL_RANK", "0") != "0"
+    follower = os.environ.get(RANK_VARIABLE, "0") != "0"
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=follower)
 
 

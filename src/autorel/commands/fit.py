@@ -4,16 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from autorel.commands import evaluate, lineup
-from autorel.commands.arguments import parse_arguments
 from autorel.commands.cascade import Method
 from autorel.commands.labelled import Source
 from autorel.commands.project import Project
 from autorel.commands.settings import load_settings, options, refuse, stage_keys, within
+from autorel.commands.teaching import complete_students
 from autorel.commands.tracking import tracking
-from autorel.commands.train import ORIGIN_KEYS, Order
+from autorel.commands.train import ORIGIN_KEYS, Order, stored_arguments
 from autorel.console import say
 from autorel.errors import AutorelError, suggest
 from autorel.routing.search import Fixed
+from autorel.training.upkeep import teachers_first
 
 DEFAULT_STAGES = ["minilm2", "minilm"]
 
@@ -34,12 +35,11 @@ def run(given: Mapping[str, str]) -> dict[str, Any]:
             method.search.rule(tuple(range(len(orders))))
 
     source = Source(project)
+    complete_students(project.home)
     with tracking(settings, "fit", project.home) as tracker:
-        for order in orders:
-            if order.name in project.stage_names() and project.stage(order.name).info.inputs == order.digest(source):
-                say(f"{order.name} is up to date.")
-            else:
-                order.make(project, source, tracker)
+        waiting = {order.name: order for order in orders}
+        for name in teachers_first(list(waiting), {name: project.stage(name).info for name in project.stage_names()}):
+            waiting.pop(name).update(project, source, tracker, waiting)
         tuned = method.build(project, source, tracker)
         if project.out != project.home:  # A trial is ranked without the test rows.
             return tuned
@@ -57,7 +57,7 @@ def _orders(project: Project, given: Mapping[str, str]) -> list[Order]:
     orders, unused = [], {key for key in shared if key.startswith("stage.")}
     for name in names:
         if name in project.stage_names():
-            own = parse_arguments(project.stage(name).info.origin)
+            own = stored_arguments(project.stage(name))
             if kept := [f"{key}={value}" for key, value in own.items() if key not in {"stage", "stage.name", *shared}]:
                 say(f"{name} keeps {' '.join(kept)} from its last training.")
         elif name in options("stage"):

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from autorel.commands.arguments import parse_arguments
 from autorel.commands.labelled import Source
 from autorel.commands.project import Project
 from autorel.commands.settings import load_settings
-from autorel.commands.train import Order
+from autorel.commands.train import Order, stored_arguments
 from autorel.data.labels import Labelled
 from autorel.data.splits import sample_queries
 from autorel.data.text import query_groups
@@ -28,23 +27,22 @@ def learning_curve(workdir: Workdir, shares: list[float]) -> dict[str, Any]:
     stage = next((s for member in members if (s := workdir.stage_of(member)).info.kind == "trained"), None)
     if stage is None:
         raise AutorelError("learning_curve needs a fine-tuned stage in the cascade.")
-    given = {
-        key: value for key, value in parse_arguments(stage.info.origin).items() if key not in ("teacher", "unlabelled")
-    }
+    given = {key: value for key, value in stored_arguments(stage).items() if key not in ("teacher", "unlabelled")}
     settings = load_settings("train", given | {"workdir": str(workdir.root)})
     project, order = Project(settings), Order(settings)
     source = Source(project)
     whole, rows = source.labelled, source.labelled.rows("calibration", "test")
     judged = rows["split"].to_numpy() == "calibration"
     groups, points, outcomes = query_groups(rows["query"].to_pylist())[judged], [], []
+    digests = order.digests(source, stage)
     for share in [*sorted(shares), 1.0]:
         kept = sample_queries(whole.table["query"].to_pylist(), share) | (whole.table["split"].to_numpy() != "train")
         part, folder = Labelled(whole.table.filter(kept), whole.scale), workdir.training(f"{order.name}-curve")
         if len(set(part.rows("train")["query"].to_pylist())) < 2:
             raise AutorelError(f"learning_curve: a share of {share:g} leaves too few training queries.")
-        made = stage if share == 1 and stage.info.inputs == order.digest(source) else None
+        made = stage if share == 1 and stage.info.inputs in digests else None
         made = made or train_stage(
-            folder, part, Request(order.recipe, order.hardware, order.seed, f"{order.digest(source)}-{share}")
+            folder, part, Request(order.recipe, order.hardware, order.seed, [f"{digest}-{share}" for digest in digests])
         )
         assert made
         probabilities, _ = score_held_out(made, part, project.machine)

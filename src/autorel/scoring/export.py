@@ -79,7 +79,7 @@ def prepare_cpu(stage: Stage, encoder: PairEncoder) -> Serving:
             if close:
                 shutil.rmtree(place, ignore_errors=True)
                 folder.rename(place)
-                return Serving(engine="onnx", precision=precision, agreement=share)
+                return Serving(engine="onnx", precision=precision, agreement=share, checksum=stage.export_checksum())
             say(f"{stage.info.name} strays in {precision} ({share:.1%} of grades agree); trying more precision.")
     raise AutorelError(
         f"{stage.info.name} cannot be exported faithfully for the CPU. Use device=gpu, or another model."

@@ -49,7 +49,7 @@ class TorchEngine(Engine):
             skip_unread_tokens(replica)
             self._idle.put(replica)
         self.config = replica.config
-        budget = BATCH_VALUES // self.config.hidden_size if devices[0].type == "cuda" else 1024
+        budget = BATCH_VALUES // self.config.get_text_config().hidden_size if devices[0].type == "cuda" else 1024
         super().__init__(encoder, grades, len(devices), budget, pad=True)
 
     def score(self, queries: Sequence[str], titles: Sequence[str]) -> np.ndarray:

@@ -24,6 +24,8 @@ from autorel.scoring.memory import free_memory
 
 BERT_FAMILY = ("bert", "roberta", "xlm-roberta")
 GIB = 2**30
+ADAPTER_KEYS = ("task_type", "r", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save")
+"""All that training sets. PEFT has other keys that name a module to import."""
 
 transformers.logging.set_verbosity_error()  # It warns of the new head, which is the point.
 transformers.logging.disable_progress_bar()
@@ -57,15 +59,28 @@ def fetching(model: str) -> Iterator[None]:
         disable_progress_bars()
 
 
+def load_config(source: str, **settings: Any) -> Any:
+    """A model's config, which can bring no code: neither its own classes nor an attention kernel from the Hub."""
+    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False, **settings)
+    config._attn_implementation = None
+    return config
+
+
+def set_padding(config: PretrainedConfig, pad: int) -> None:
+    """Make a config ready for padded batches. A model that also reads images keeps these in its ``text_config``."""
+    for part in (config, config.get_text_config()):
+        part.update({"pad_token_id": pad, "use_cache": False})
+
+
 def is_decoder(config: PretrainedConfig) -> bool:
-    kind = config.model_type
-    causal = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    return causal and kind not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    kinds = {config.model_type, config.get_text_config().model_type}
+    causal = any(kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES for kind in kinds)
+    return causal and not any(kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES for kind in kinds)
 
 
 def count_parameters(config: PretrainedConfig) -> int:
     with torch.device("meta"):
-        return AutoModelForSequenceClassification.from_config(config).num_parameters()
+        return AutoModelForSequenceClassification.from_config(config, trust_remote_code=False).num_parameters()
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -101,8 +116,10 @@ def base_of(folder: Path) -> str | None:
 def saved_config(folder: Path, grades: int) -> PretrainedConfig:
     source = base_of(folder) or str(folder)
     with fetching(source):
-        pad = transformers.AutoTokenizer.from_pretrained(folder).pad_token_id
-        return transformers.AutoConfig.from_pretrained(source, num_labels=grades, pad_token_id=pad, use_cache=False)
+        pad = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False).pad_token_id
+        config = load_config(source, num_labels=grades)
+    set_padding(config, pad)
+    return config
 
 
 def load_saved(folder: Path, grades: int, dtype: torch.dtype, device: torch.device, merge: bool = True) -> Any:
@@ -110,10 +127,16 @@ def load_saved(folder: Path, grades: int, dtype: torch.dtype, device: torch.devi
     base = base_of(folder)
     with fetching(base or str(folder)):
         model = AutoModelForSequenceClassification.from_pretrained(
-            base or folder, config=saved_config(folder, grades), dtype=dtype, device_map={"": device}
+            base or folder,
+            config=saved_config(folder, grades),
+            dtype=dtype,
+            device_map={"": device},
+            trust_remote_code=False,
         )
     if base:
-        model = import_peft().PeftModel.from_pretrained(model, folder, torch_device=str(device))
+        stored = json.loads((folder / "adapter_config.json").read_text("utf-8"))
+        adapter = import_peft().LoraConfig(**{key: stored[key] for key in ADAPTER_KEYS})
+        model = import_peft().PeftModel.from_pretrained(model, folder, config=adapter, torch_device=str(device))
         model = model.merge_and_unload(safe_merge=True) if merge else model
     return model.eval()
 

@@ -10,6 +10,7 @@ from filelock import FileLock
 from autorel.console import say
 from autorel.errors import AutorelError, require
 from autorel.scoring.encoding import PairEncoder
+from autorel.scoring.integrity import check_export
 from autorel.scoring.memory import free_memory
 from autorel.scoring.prompted.budget import Budget
 from autorel.scoring.scorer import Scorer
@@ -51,18 +52,20 @@ class Machine:
         return "torch" if self.on_gpu() else "onnx"
 
     def prepare(self, stage: Stage) -> Serving:
-        """The stage's serving on this machine's engine, which is exported and checked the first time."""
+        """The stage's serving on this machine's engine, exported the first time. Damaged files are refused."""
         engine = self.engine(stage)
-        if serving := stage.serving(engine):
-            return serving
-        with FileLock(stage.folder / ".export.lock"):
-            serving = stage.serving(engine) or self._export(stage, engine)
-            stage.save_serving(serving)
-        return serving
+        if engine == "torch":
+            stage.check_model()
+        if not (serving := stage.serving(engine)):
+            with FileLock(stage.folder / ".export.lock"):
+                serving = stage.serving(engine) or self._export(stage, engine)
+                stage.save_serving(serving)
+        return check_export(stage, serving) if engine == "onnx" else serving
 
     def _export(self, stage: Stage, engine: str) -> Serving:
         if engine == "prompted":
             return Serving(engine=engine, precision="own", gpu=not stage.info.recipe["url"] and self.on_gpu())
+        stage.check_model()
         require("torch", "train", f"Exporting {stage.info.name} for this machine, which is done once,")
         from autorel.scoring.export import prepare_cpu, prepare_gpu
 

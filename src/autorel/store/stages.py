@@ -2,41 +2,60 @@
 
 import hashlib
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from msgspec import Meta
 
 from autorel.data.grades import Scale
+from autorel.errors import AutorelError
 from autorel.store import documents
 from autorel.store.documents import Document
 
+Word = Annotated[str, Meta(pattern=r"^[\w-]+\Z")]
+"""Text that becomes part of a path, and so must not be able to name another folder."""
+
 
 class StageInfo(Document):
-    """``inputs`` is a digest of all that training depends on, and ``origin`` the arguments that ask for it again."""
+    """``stage.json``.
+
+    ``inputs`` is a digest of the settings and rows that it was trained with, and ``origin`` the arguments that ask
+    for it again. ``trained_as`` is its first fingerprint, if ``stage.serve`` has changed since. ``teachers`` has the
+    version of each stage that taught it, and ``base`` is a digest of the local weights that it started from.
+    """
 
     name: str
     kind: Literal["trained", "prompted"]
-    fingerprint: str
+    fingerprint: Word
     grades: list[str]
     recipe: dict[str, Any]
     inputs: str = ""
     origin: list[str] = []
     validation: dict[str, float] = {}
     training_seconds: float = 0.0
+    trained_as: str = ""
+    teachers: dict[str, str] = {}
+    base: str = ""
+
+    @property
+    def version(self) -> str:
+        """Changes with the weights or the prompt, but not with how they are served."""
+        return self.trained_as or self.fingerprint
 
 
 class Serving(Document):
     """How one engine serves a stage, and how close to float32 and how fast it proved."""
 
-    engine: str
-    precision: str
+    engine: Word
+    precision: Word
     gpu: bool = False
     agreement: float | None = None
     pairs_per_second: float | None = None
     workers: int = 1
     dollars_per_million: float | None = None
+    checksum: str = ""
 
 
 @dataclass(frozen=True)
@@ -74,6 +93,19 @@ class Stage:
             return np.zeros(0, np.uint64)
         return documents.load_table(self.trained_on)["hash"].to_numpy()
 
+    def check_model(self) -> None:
+        """Refuse weights, a config or a tokenizer other than those that training saved."""
+        if self.info.kind == "trained" and digest_folder(self.model, self.info.inputs) != self.info.version:
+            raise AutorelError(
+                f"{self.model} is damaged: its files are not those that training saved. "
+                "Restore them from a copy, or train the stage again with autorel fit."
+            )
+
+    def export_checksum(self) -> str:
+        """Of all the files that the CPU engine reads."""
+        folder = self.engine_folder("onnx")
+        return digest_files([folder / "model.onnx", folder / "weights.bin", self.model / "tokenizer.json"])
+
     def engine_folder(self, engine: str) -> Path:
         return self.folder / "engines" / engine
 
@@ -86,8 +118,21 @@ class Stage:
 
 
 def digest_folder(folder: Path, salt: str = "") -> str:
+    """Of a model's files. Hidden files and model cards, which other programs add, do not count."""
+    files = [path for path in folder.glob("[!.]*") if path.suffix != ".md"]
+    return digest_files(sorted(files), salt)
+
+
+def digest_files(paths: list[Path], salt: str = "") -> str:
     digest = hashlib.sha256(salt.encode())
-    for path in sorted(folder.iterdir()):
-        with path.open("rb") as stream:
-            digest.update(hashlib.file_digest(stream, "sha256").digest())
+    for path in filter(Path.is_file, paths):
+        status = path.stat()
+        digest.update(_sha256(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     return digest.hexdigest()[:16]
+
+
+@lru_cache(256)
+def _sha256(path: Path, *status: int) -> bytes:
+    """A process reads a file again only if its ``status`` has changed."""
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").digest()

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer, processors
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedTokenizerFast
 
 from autorel.errors import AutorelError, require
+from autorel.scoring import models
 from autorel.scoring.models import count_parameters, fetching, has_bf16, import_peft, is_decoder, require_memory
 from autorel.training.recipe import Recipe
 
@@ -30,14 +31,15 @@ def source_of(recipe: Recipe) -> str:
 
 def load_config(recipe: Recipe) -> Any:
     with fetching(recipe.model):
-        config = AutoConfig.from_pretrained(source_of(recipe))
+        config = models.load_config(source_of(recipe))
+    text = config.get_text_config()
     if recipe.layers:
         if recipe.lora:
             raise AutorelError("stage.layers needs full fine-tuning, since an adapter belongs to the whole model.")
-        config.num_hidden_layers = min(recipe.layers, config.num_hidden_layers)
-        if getattr(config, "layer_types", None):
-            config.layer_types = config.layer_types[: recipe.layers]
-    if recipe.max_length > (longest := getattr(config, "max_position_embeddings", recipe.max_length)):
+        text.num_hidden_layers = min(recipe.layers, text.num_hidden_layers)
+        if getattr(text, "layer_types", None):
+            text.layer_types = text.layer_types[: recipe.layers]
+    if recipe.max_length > (longest := getattr(text, "max_position_embeddings", recipe.max_length)):
         raise AutorelError(f"{recipe.model} reads {longest} tokens at most. Set stage.max_length={longest} or less.")
     return config
 
@@ -45,7 +47,7 @@ def load_config(recipe: Recipe) -> Any:
 def load_tokenizer(recipe: Recipe, config: Any) -> Any:
     """A tokenizer whose plain ``tokenizer(query, title)`` is the whole of the pair's encoding."""
     with fetching(recipe.model):
-        tokenizer: Any = AutoTokenizer.from_pretrained(source_of(recipe))
+        tokenizer: Any = AutoTokenizer.from_pretrained(source_of(recipe), trust_remote_code=False)
     if is_decoder(config):
         tokenizer = _with_prompt(tokenizer)
     tokenizer.model_max_length, tokenizer.padding_side = recipe.max_length, "right"
@@ -98,10 +100,11 @@ def load_model(recipe: Recipe, grades: list[str], pad: int, device: torch.device
     keeps_head = recipe.keep_head and reranker
     if not keeps_head:
         config.num_labels = len(grades)
-    config.pad_token_id, config.use_cache = pad, False
+    models.set_padding(config, pad)
+    text = config.get_text_config()
     for key, names in DROPOUTS.items():
         if (rate := getattr(recipe, key)) is not None:
-            config.update({name: rate for name in names if hasattr(config, name)})
+            text.update({name: rate for name in names if hasattr(text, name)})
     halved = recipe.lora and (to_save or uses_bf16(recipe, device))
     options: dict[str, Any] = {"dtype": torch.bfloat16 if halved else torch.float32}
     if device.type == "cpu":  # On a CPU, SDPA's backward pass is far slower for texts this short.
@@ -120,7 +123,7 @@ def load_model(recipe: Recipe, grades: list[str], pad: int, device: torch.device
         )
     with fetching(recipe.model):
         model = AutoModelForSequenceClassification.from_pretrained(
-            source_of(recipe), config=config, ignore_mismatched_sizes=True, **options
+            source_of(recipe), config=config, ignore_mismatched_sizes=True, trust_remote_code=False, **options
         )
     if keeps_head:
         _spread_head(output_layer(model), len(grades))
@@ -133,6 +136,8 @@ def load_model(recipe: Recipe, grades: list[str], pad: int, device: torch.device
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):  # Validation would repack 4-bit weights beyond training.
             module.support_avx512bf16_for_cpu = False
+    for part in _unused_parts(model):
+        part.requires_grad_(False)
     if recipe.lora:
         model = _with_adapter(model, recipe)
     elif recipe.freeze_embeddings:
@@ -141,6 +146,12 @@ def load_model(recipe: Recipe, grades: list[str], pad: int, device: torch.device
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
     return model.train()  # from_pretrained leaves dropout off, and Lightning would not turn it on.
+
+
+def _unused_parts(model: Any) -> list[torch.nn.Module]:
+    """What text never passes through, such as a vision tower. DDP fails if a weight that learns gets no gradient."""
+    text = getattr(model.base_model, "language_model", None)
+    return [part for part in model.base_model.children() if text is not None and part is not text]
 
 
 def output_layer(model: torch.nn.Module) -> torch.nn.Linear:
@@ -163,8 +174,10 @@ def _spread_head(layer: torch.nn.Linear, grades: int) -> None:
 def _with_adapter(model: Any, recipe: Recipe) -> Any:
     assert recipe.lora
     # A new pooler must be saved with the head, or every reload would score differently.
-    heads = [name for name, _ in model.named_modules() if name.split(".")[-1] in HEADS]
-    linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    unused = {module for part in _unused_parts(model) for module in part.modules()}
+    used = {name: module for name, module in model.named_modules() if module not in unused}
+    heads = [name for name in used if name.split(".")[-1] in HEADS]
+    linear = [name for name, module in used.items() if isinstance(module, torch.nn.Linear)]
     adapter = import_peft().LoraConfig(
         task_type="SEQ_CLS",
         r=recipe.lora.r,

@@ -9,19 +9,28 @@ import sys
 import time
 from pathlib import Path
 
+from autorel.console import RANK_VARIABLE
 from autorel.errors import AutorelError
 from autorel.scoring.cpu import usable_cores
+from autorel.signals import STOP_SIGNALS, Stopped
 from autorel.training.plan import Plan
+
+CLUSTER_VARIABLES = ("RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_PROCID", "JSM_NAMESPACE_RANK")
+"""They describe the job that autorel runs in, and libraries would take them to describe its ranks."""
 
 
 def launch(folder: Path, plan: Plan) -> None:
-    environment = {"OMP_NUM_THREADS": str(max(1, usable_cores() // plan.devices)), **os.environ}
+    inherited = {name: value for name, value in os.environ.items() if name not in CLUSTER_VARIABLES}
+    environment = {"OMP_NUM_THREADS": str(max(1, usable_cores() // plan.devices)), **inherited}
     if plan.hardware.num_nodes == 1:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         environment |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "NODE_RANK": "0"}
-    command = [sys.executable, "-m", "autorel.training.run", str(folder)]
+    # With -P nothing is imported from the current folder, which may be someone else's work directory.
+    command = [sys.executable, "-P", "-m", "autorel.training.run", str(folder)]
     ranks = [
-        subprocess.Popen(command, stdin=subprocess.PIPE, env=environment | {"LOCAL_RANK": str(rank)})
+        subprocess.Popen(
+            command, stdin=subprocess.PIPE, env=environment | dict.fromkeys(("LOCAL_RANK", RANK_VARIABLE), str(rank))
+        )
         for rank in range(plan.devices)
     ]
     try:
@@ -31,6 +40,9 @@ def launch(folder: Path, plan: Plan) -> None:
         for rank in ranks:
             rank.kill()
             rank.communicate()
+    for rank in ranks:
+        if -rank.returncode in STOP_SIGNALS:
+            raise Stopped(-rank.returncode)
     if any(codes):
         raise AutorelError(
             "A training process failed, as shown above. The same command resumes from the last checkpoint."

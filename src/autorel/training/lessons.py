@@ -1,8 +1,9 @@
 """The rows that a stage learns from, and a digest of all that its weights depend on."""
 
 import hashlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, fields
+from itertools import product
 
 import msgspec
 import numpy as np
@@ -13,7 +14,7 @@ from autorel.data.labels import Labelled
 from autorel.data.splits import TRAIN, validation_rows
 from autorel.data.text import query_hashes
 from autorel.scoring.encoding import SLAB
-from autorel.training.recipe import Hardware, Recipe
+from autorel.training.recipe import SAME_WEIGHTS, Hardware, Recipe
 
 
 @dataclass(frozen=True)
@@ -61,12 +62,26 @@ def teachable(queries: list[str], titles: list[str], labelled: Labelled) -> tupl
     return [pairs[row][0] for row in kept], [pairs[row][1] for row in kept]
 
 
-def inputs_digest(labelled: Labelled, recipe: Recipe, hardware: Hardware, seed: int, teaching: object) -> str:
-    """Equal for two runs that would learn the same. The hardware counts only where it shortens training."""
-    limits = [hardware.max_epochs, hardware.max_steps]
-    digest = hashlib.sha256(msgspec.json.encode([recipe, limits, seed, labelled.scale.names, teaching]))
+def inputs_digests(
+    labelled: Labelled, recipe: Recipe, hardware: Hardware, seed: int, teaching: object, models: Iterable[str] = ()
+) -> list[str]:
+    """The digest of this run's inputs, followed by those of all other runs that would learn the same.
+
+    These differ in a setting that does not shape the weights, or spell the model's folder as one of ``models``.
+    The hardware counts only where it shortens training, and a field with a default only when it has another value.
+    """
+    settings = msgspec.to_builtins(recipe)
+    for field in fields(recipe):
+        if getattr(recipe, field.name) == field.default:
+            del settings[field.name]
+    choices: dict[str, Iterable[object]] = {**SAME_WEIGHTS, "model": dict.fromkeys([recipe.model, *models])}
+    others = [settings | dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
+    rest = [[hardware.max_epochs, hardware.max_steps], seed, labelled.scale.names, teaching]
+    digests = [hashlib.sha256(msgspec.json.encode([each, *rest])) for each in (settings, *others)]
     for batch in labelled.table.to_batches(SLAB):
         rows = batch.filter(pc.equal(batch["split"], "train"))
-        for row in zip(*(rows[key].to_pylist() for key in ("query", "title", "label")), strict=True):
-            digest.update(repr(row).encode())
-    return digest.hexdigest()[:16]
+        columns = (rows[key].to_pylist() for key in ("query", "title", "label"))
+        content = "".join(map(repr, zip(*columns, strict=True))).encode()
+        for digest in digests:
+            digest.update(content)
+    return list(dict.fromkeys(digest.hexdigest()[:16] for digest in digests))

@@ -63,7 +63,10 @@ class Grader(lightning.LightningModule):
             self.metrics.update(logits.argmax(1), labels)
 
     def on_validation_epoch_end(self) -> None:
-        self.log_dict({"validation/loss": self.loss.compute(), **self.metrics.compute()})
+        metrics = self.metrics.compute()
+        # Kappa is 0 / 0 where all labels and answers are one grade. That is no better than chance.
+        metrics["validation/kappa"] = metrics["validation/kappa"].nan_to_num(0.0)
+        self.log_dict({"validation/loss": self.loss.compute(), **metrics})
         self.loss.reset()
         self.metrics.reset()
 

@@ -1,5 +1,8 @@
 """What the ranks of a training run are told, and what they report."""
 
+import math
+from collections.abc import Mapping
+
 from autorel.store.documents import Document
 from autorel.training.recipe import Hardware, Recipe
 
@@ -22,4 +25,10 @@ class Plan(Document):
 
 
 class Outcome(Document):
-    validation: dict[str, float]
+    """The best validation's metrics. One that was not a number is None."""
+
+    validation: dict[str, float | None]
+
+    @classmethod
+    def of(cls, metrics: Mapping[str, float]) -> "Outcome":
+        return cls(validation={name: value if math.isfinite(value) else None for name, value in metrics.items()})

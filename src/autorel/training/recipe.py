@@ -12,6 +12,8 @@ from autorel.errors import AutorelError
 
 LONGEST_UNCHECKED = 5000
 FEWEST_STEPS = 200
+SAME_WEIGHTS = {"serve": ("auto", "float32"), "gradient_checkpointing": (False, True)}
+"""The settings that do not change what is learnt, with all their values."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Lora:
 
 @dataclass(frozen=True)
 class Recipe:
+    """A new field goes last, with a default that trains as before it existed. Stored stages then stay up to date."""
+
     name: str
     model: str
     layers: Count | None

@@ -2,11 +2,14 @@
 
 import logging
 import os
+import pickle
+import signal
 import sys
 import threading
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -17,10 +20,13 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from autorel.console import progress, say
 from autorel.errors import AutorelError
 from autorel.scoring.models import ready_kernels, skip_unread_tokens
+from autorel.signals import Stopped, set_handler
 from autorel.store import documents
 from autorel.training.backbone import load_model, uses_bf16
 from autorel.training.batches import Examples, Pairs
@@ -57,6 +63,42 @@ class _Progress(lightning.Callback):
         self.best = state_dict
 
 
+class _OwnSigterm(lightning.Callback):
+    """Takes SIGTERM back from Lightning, whose handler exits with status 0, and under DDP waits for other ranks."""
+
+    def __init__(self) -> None:
+        self.handler = signal.getsignal(signal.SIGTERM)
+
+    def on_train_start(self, *_: Any) -> None:
+        set_handler(signal.SIGTERM, self.handler)
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """Lightning turns an interruption into a silent exit. Turn it back."""
+    try:
+        yield
+    except SIGTERMException:
+        raise Stopped(signal.SIGTERM) from None
+    except SystemExit as ended:
+        if isinstance(ended.__context__, KeyboardInterrupt):
+            raise ended.__context__ from None
+        raise
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Only tensors and plain values are unpickled. torch does not verify the archive's checksums, so this does."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():
+                raise zipfile.BadZipFile
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, FileNotFoundError) as error:
+        raise AutorelError(
+            f"{path} is damaged, or holds more than a checkpoint. Remove {path.parent} to train from the start."
+        ) from error
+
+
 class _Resumable(ModelCheckpoint):
     """Saves only where a run can carry on exactly: after a whole step, and not between a step and its validation."""
 
@@ -84,7 +126,9 @@ def run(folder: Path, watch: Watch | None = None) -> None:
     hardware, checkpoints = plan.hardware, Path(plan.checkpoints)
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if plan.gpu else "cpu")
+    if not plan.distributed:  # Lightning has read a rank from a cluster's variables, and only rank 0 writes files.
+        rank_zero_only.rank = 0
+    device = torch.device(f"cuda:{os.environ['LOCAL_RANK'] if plan.distributed else 0}" if plan.gpu else "cpu")
     torch.manual_seed(plan.seed)
     model = load_model(plan.recipe, plan.grades, plan.pad, device)
     skip_unread_tokens(model)
@@ -108,7 +152,7 @@ def run(folder: Path, watch: Watch | None = None) -> None:
         filename="latest", **kept, **(every if hardware.checkpoint_seconds else {"every_n_train_steps": 1})
     )
     resumed = checkpoints / "latest.ckpt"
-    with warnings.catch_warnings(action="ignore"), ready_kernels(), watcher.stack:
+    with warnings.catch_warnings(action="ignore"), ready_kernels(), watcher.stack, _interruptible():
         trainer = lightning.Trainer(
             accelerator="gpu" if plan.gpu else "cpu",
             devices=plan.devices,
@@ -123,22 +167,24 @@ def run(folder: Path, watch: Watch | None = None) -> None:
             use_distributed_sampler=False,
             logger=_Curves(checkpoints / "logs", watch),
             log_every_n_steps=10,
-            callbacks=[watcher, best, latest],
+            callbacks=[_OwnSigterm(), watcher, best, latest],
+            default_root_dir=checkpoints,  # Under SLURM, Lightning looks here for a checkpoint to resume.
             enable_progress_bar=False,
             enable_model_summary=False,
         )
         if resumed.exists():
+            read_checkpoint(resumed)
             say(f"Resuming {plan.recipe.name} from its last checkpoint.")
         try:
             grader = Grader(model, plan)
-            trainer.fit(grader, datamodule=data, ckpt_path=resumed if resumed.exists() else None)
+            trainer.fit(grader, datamodule=data, ckpt_path=resumed if resumed.exists() else None, weights_only=True)
         except torch.OutOfMemoryError as error:
             raise AutorelError(
                 f"Training {plan.recipe.name} ran out of GPU memory. Raise trainer.accumulate_grad_batches, "
                 "or set stage.gradient_checkpointing=true or stage.lora.qlora=true."
             ) from error
     if trainer.is_global_zero:
-        documents.save(Outcome(validation=watcher.best), checkpoints / "outcome.json")
+        documents.save(Outcome.of(watcher.best), checkpoints / "outcome.json")
 
 
 def _strategy(plan: Plan) -> Any:
@@ -156,6 +202,8 @@ def _rank(folder: Path) -> None:
         os.read(sys.stdin.fileno(), 1)  # The pipe closes when the parent dies, however it dies.
         os._exit(1)
 
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # The parent reports Ctrl-C.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.Thread(target=end_with_parent, daemon=True).start()
     plan = documents.load(Plan, folder / "plan.json")
     if plan.hardware.num_nodes == 1:  # Ranks meet in a file, so that no port is opened to the network.

@@ -18,27 +18,35 @@ from autorel.errors import AutorelError
 from autorel.scoring.cpu import usable_cores
 from autorel.scoring.encoding import PairEncoder, Tokens
 from autorel.store import documents
-from autorel.store.stages import Stage, StageInfo, digest_folder
+from autorel.store.stages import Stage, StageInfo, digest_files, digest_folder
 from autorel.training import backbone
 from autorel.training.batches import Examples
 from autorel.training.launch import launch
 from autorel.training.lessons import Lesson, split_lessons
 from autorel.training.plan import Outcome, Plan
 from autorel.training.recipe import Hardware, Recipe
-from autorel.training.run import Watch, run
+from autorel.training.run import Watch, read_checkpoint, run
+from autorel.training.upkeep import base_digest, trained_queries
 
 PROBE_ROWS = {"train": 256, "calibration": 512}
+MAX_UNREADABLE_SHARE = 0.1
+"""Low, because an English tokenizer knows enough single characters to get through most Japanese pairs."""
 
 
 @dataclass(frozen=True)
 class Request:
-    """``inputs`` is a digest of all that the weights depend on, and ``origin`` the arguments that asked for them."""
+    """What to train.
+
+    ``digests`` are those of ``inputs_digests``, ``origin`` has the arguments that asked for the stage, and
+    ``teachers`` the stages whose answers it learns from.
+    """
 
     recipe: Recipe
     hardware: Hardware
     seed: int
-    inputs: str
+    digests: list[str]
     origin: list[str] = field(default_factory=list)
+    teachers: list[Stage] = field(default_factory=list)
 
 
 def train_stage(
@@ -48,14 +56,14 @@ def train_stage(
 
     ``taught`` are a teacher's further rows, and ``watch`` gets the curves. Only the first node gets a result.
     """
-    recipe, hardware, seed, inputs = request.recipe, request.hardware, request.seed, request.inputs
+    recipe, hardware, seed, inputs = request.recipe, request.hardware, request.seed, request.digests[0]
+    base, teachers = base_digest(recipe.model), {stage.info.name: stage.info.version for stage in request.teachers}
     gpu, devices = _devices(hardware, recipe)
     node, config = hardware.node_rank(), backbone.load_config(recipe)
     shards = devices * hardware.num_nodes if gpu and hardware.strategy == "fsdp" else 1
     backbone.check_memory(recipe, config, torch.device("cuda:0" if gpu else "cpu"), shards)
 
-    # A checkpoint counts batches, so it suits only the same accumulation.
-    checkpoints = folder / f"run-{inputs}-{hardware.accumulate_grad_batches}"
+    checkpoints = _checkpoint_folder(folder, request, "".join([base, *teachers.values()]))
     prepared, made = folder / f"node{node}", Stage(folder / "stage")
     for stale in [prepared, *([made.folder, *folder.glob("run-*")] if node == 0 else [])]:
         if stale != checkpoints:
@@ -65,7 +73,7 @@ def train_stage(
     encoder = PairEncoder.load(prepared / "model", recipe.max_length)
     train, validation = split_lessons(labelled)
     lessons = [train, taught] if taught else [train]
-    _tokenise(lessons, encoder, prepared / "train")
+    _require_readable(_tokenise(lessons, encoder, prepared / "train")[: len(train)], recipe)
     _tokenise([validation], encoder, prepared / "validation")
     pa.default_memory_pool().release_unused()
 
@@ -99,13 +107,18 @@ def train_stage(
     if node:
         return None
 
-    measured = documents.load(Outcome, checkpoints / "outcome.json").validation
+    outcome = documents.load(Outcome, checkpoints / "outcome.json")
+    if outcome.validation["loss"] is None:
+        raise AutorelError(f"Training {recipe.name} diverged. Lower stage.lr.")
+    measured = {name: value or 0.0 for name, value in outcome.validation.items()}
     made.folder.mkdir()
     (prepared / "model").rename(made.model)
     _save_best(plan, made.model)
     shutil.copytree(checkpoints / "logs", made.folder / "logs")
     write_table(_probe(labelled), made.probe)
-    hashes = np.concatenate([lesson.query_hashes() for lesson in (*lessons, validation)])
+    hashes = np.concatenate(
+        [trained_queries(request.teachers), *(lesson.query_hashes() for lesson in (*lessons, validation))]
+    )
     write_table(pa.table({"hash": np.unique(hashes)}), made.trained_on)
     info = StageInfo(
         name=recipe.name,
@@ -117,14 +130,37 @@ def train_stage(
         origin=request.origin,
         validation=measured,
         training_seconds=seconds,
+        teachers=teachers,
+        base=base,
     )
     documents.save(info, made.folder / "stage.json")
     say(f"Trained {recipe.name} in {duration(seconds)}: validation accuracy {measured['accuracy']:.3f}.")
     return made
 
 
-def _tokenise(lessons: list[Lesson], encoder: PairEncoder, folder: Path) -> None:
-    """Save the lessons' tokens and targets."""
+def _checkpoint_folder(folder: Path, request: Request, sources: str) -> Path:
+    """That of an unfinished run which this one can continue, or else a new one.
+
+    A checkpoint counts batches, so it suits only the same accumulation. ``sources`` stands for the teachers and the
+    local weights; a folder whose name does not record them is taken to have had the same.
+    """
+    endings = [f"-{digest_files([], sources)}", ""] if sources else [""]
+    parts = request.hardware.accumulate_grad_batches
+    folders = [folder / f"run-{digest}-{parts}{ending}" for ending in endings for digest in request.digests]
+    return next(filter(Path.exists, folders), folders[0])
+
+
+def _require_readable(unreadable: np.ndarray, recipe: Recipe) -> None:
+    if unreadable.mean() > MAX_UNREADABLE_SHARE:
+        advice = "Use stage=multilingual, or" if recipe.name != "multilingual" else "Check encoding=, or use"
+        raise AutorelError(
+            f"{recipe.name} cannot read {unreadable.mean():.0%} of the training pairs: their query or title is mostly "
+            f"unknown to its tokenizer. {advice} a stage.model= that knows their language."
+        )
+
+
+def _tokenise(lessons: list[Lesson], encoder: PairEncoder, folder: Path) -> np.ndarray:
+    """Save the lessons' tokens and targets, and return which pairs are unreadable."""
     parts = []
     with progress("Tokenising", sum(map(len, lessons))) as update:
         for slab in chain.from_iterable(lesson.slabs() for lesson in lessons):
@@ -134,6 +170,7 @@ def _tokenise(lessons: list[Lesson], encoder: PairEncoder, folder: Path) -> None
     Examples(tokens, np.vstack([lesson.targets for lesson in lessons])).save(folder)
     if tokens.cut:
         say(f"{tokens.cut:,} {folder.name} pairs are cut to stage.max_length={encoder.max_length} tokens.")
+    return tokens.unreadable
 
 
 def _devices(hardware: Hardware, recipe: Recipe) -> tuple[bool, int]:
@@ -159,7 +196,7 @@ def _replay(logs: Path, watch: Watch) -> None:
 
 def _save_best(plan: Plan, folder: Path) -> None:
     """The best checkpoint's weights in a fresh model, free of whatever wrapped, sharded or quantised it."""
-    weights = torch.load(Path(plan.checkpoints, "best.ckpt"), map_location="cpu", weights_only=True)["state_dict"]
+    weights = read_checkpoint(Path(plan.checkpoints, "best.ckpt"))["state_dict"]
     if not all(tensor.isfinite().all() for tensor in weights.values()):
         raise AutorelError(f"Training {plan.recipe.name} diverged. Lower stage.lr.")
     model = backbone.load_model(plan.recipe, plan.grades, plan.pad, torch.device("cpu"), to_save=True)

@@ -23,5 +23,5 @@ def float_graph(model: Any, encoder: PairEncoder) -> onnx.ModelProto:
         graph = llama_graph(model, encoder.prefix, encoder.max_length)
     else:
         graph = traced_graph(model, encoder)
-    onnx.helper.set_model_props(graph, {"width": str(config.hidden_size)})
+    onnx.helper.set_model_props(graph, {"width": str(config.get_text_config().hidden_size)})
     return graph

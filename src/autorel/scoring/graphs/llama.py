@@ -29,8 +29,11 @@ def llama_graph(model: Any, prefix: np.ndarray, max_length: int) -> onnx.ModelPr
     length = op("Shape", "ids", start=1)
     positions = op("Expand", op("Slice", np.arange(max_length), [0], length), op("Shape", "ids"))
     own_positions, last_position = (op("Slice", positions, [start], length, [1]) for start in (skipped, -1))
-    future = np.triu(np.full((max_length, max_length), -1e30, np.float32), 1)
-    mask = op("Slice", future, [skipped, 0], op("Concat", length, length, axis=0))
+    masks = {}
+    for window in sorted({_window(config, layer, max_length) for layer in base.layers}):
+        distance = np.arange(max_length)[:, None] - np.arange(max_length)
+        unseen = np.where((distance < 0) | (distance >= window), -1e30, 0).astype(np.float32)
+        masks[window] = op("Slice", unseen, [skipped, 0], op("Concat", length, length, axis=0))
     each_row = op("Concat", op("Shape", "ids", end=1), [1, 1], axis=0)
 
     def after_prefix(value: str, projection: Any) -> str:
@@ -42,9 +45,11 @@ def llama_graph(model: Any, prefix: np.ndarray, max_length: int) -> onnx.ModelPr
     for layer in base.layers:
         attention, mlp = layer.self_attn, layer.mlp
         asking = normed = norm(hidden, layer.input_layernorm)
-        if layer is base.layers[-1]:  # The head reads only the last token, which sees all others.
+        window = _window(config, layer, max_length)
+        mask = masks[window]
+        if layer is base.layers[-1]:  # The head reads only the last token.
             asking, hidden = (op("Slice", value, [-1], length, [1]) for value in (normed, hidden))
-            own_positions, mask = last_position, ""
+            own_positions, mask = last_position, op("Slice", mask, [-1], length, [0]) if window < max_length else ""
         query = op("RotaryEmbedding", op.linear(asking, attention.q_proj), cos, sin, own_positions, num_heads=heads)
         key = op("RotaryEmbedding", after_prefix(normed, attention.k_proj), cos, sin, positions, num_heads=shared_heads)
         value = after_prefix(normed, attention.v_proj)
@@ -55,6 +60,12 @@ def llama_graph(model: Any, prefix: np.ndarray, max_length: int) -> onnx.ModelPr
         gate = op("FastGelu", gate) if gemma else op("QuickGelu", gate, alpha=1.0)  # With α = 1 this is SiLU.
         hidden = op("Add", hidden, op.linear(op("Mul", gate, op.linear(normed, mlp.up_proj)), mlp.down_proj))
     return op.model(["ids"], op.head(op("Squeeze", norm(hidden, base.norm), [1]), model.score))
+
+
+def _window(config: Any, layer: Any, max_length: int) -> int:
+    """How many tokens a token attends to, itself included. Mistral has one window, and Qwen2 one for each layer."""
+    owner = config if config.model_type == "mistral" else layer.self_attn
+    return min(getattr(owner, "sliding_window", None) or max_length, max_length)
 
 
 def _prefix_projections(base: Any, prefix: np.ndarray) -> dict[Any, torch.Tensor]:
