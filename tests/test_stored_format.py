@@ -2,10 +2,13 @@
 
 import json
 import shutil
+from dataclasses import make_dataclass
 from pathlib import Path
 
 import pandas as pd
 import pytest
+
+from autorel.training.recipe import Recipe
 
 ANNOTATE = ("annotate", "workdir=work", "input=pairs.csv", "device=cpu")
 
@@ -36,6 +39,31 @@ def test_both_cascades_answer_and_the_project_goes_on(autorel):
     assert_same_answers("before.csv", "expected_before.csv")
     assert "generated pairs" in autorel("cascade", "workdir=work", "device=cpu")
     assert "The report is in" in autorel("evaluate", "workdir=work")
+
+
+def test_stored_stages_are_up_to_date_even_with_a_new_recipe_field(autorel, monkeypatch):
+    newer = make_dataclass("Newer", [("smoothing", float, 0.0)], bases=(Recipe,), frozen=True)
+    monkeypatch.setattr("autorel.commands.train.Recipe", newer)
+    assert autorel("fit", "workdir=work", "device=cpu", "force=true").count("is up to date") == 2
+
+
+def test_a_stored_stage_is_exported_again_without_its_base_model(autorel):
+    printed = autorel("fit", "workdir=work", "device=cpu", "force=true", "stage.serve=float32")
+    assert printed.count("keeps its weights") == printed.count("in float32") == 2
+
+
+@pytest.mark.parametrize("checked_before", [False, True])
+def test_half_zeroed_weights_are_refused(autorel, refusal, checked_before):
+    if checked_before:
+        autorel(*ANNOTATE, "output=whole.csv")
+    path = Path("work/stages/minilm2/engines/onnx/weights.bin")
+    content = path.read_bytes()
+    path.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
+    assert "damaged" in refusal(*ANNOTATE, "output=now.csv")
+    assert "damaged" in refusal("cascade", "workdir=work", "device=cpu", "force=true")
+    shutil.rmtree(path.parent)
+    autorel(*ANNOTATE, "output=now.csv")
+    assert_same_answers("now.csv", "expected.csv")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -8,12 +9,14 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import tiny_models
 import torch
 from peft import AutoPeftModelForSequenceClassification
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, BertForSequenceClassification
 
 from autorel.commands.settings import load_settings
+from autorel.data.demo import GRADES, generate
 from autorel.data.scores import stage_probabilities
 from autorel.training import backbone
 from autorel.training.batches import epoch_batches
@@ -61,6 +64,43 @@ def test_a_saved_stage_scores_the_same_in_plain_transformers(autorel, tiny, stag
     assert served.std(0).max() > 1e-3
 
 
+@pytest.mark.parametrize(
+    ("kind", "stage"), [("mistral", "smollm"), ("qwen2", "minilm"), ("gemma3", "smollm"), ("gemma3", "minilm2")]
+)
+def test_sliding_windows_and_nested_configs_score_as_in_plain_transformers(autorel, kind, stage):
+    tiny_models.save_unusual(kind, "base")
+    autorel("train", *DATA, *EXACT, f"stage={stage}", "stage.model=base", "trainer.max_steps=3")
+    folder = Path("runs/main/stages", stage)
+    scores = pq.read_table(folder / "scores.parquet").slice(0, 20)
+    served = stage_probabilities(scores, stage, 5)
+    np.testing.assert_allclose(served, plain_probabilities(folder / "model", scores.to_pylist()), atol=2e-5)
+    assert served.std(0).max() > 1e-3
+    assert stage != "smollm" or not any("vision" in name for name in weights("runs/main", stage))
+
+
+def test_text_that_the_tokenizer_does_not_know_is_refused(refusal, tiny):
+    frame = generate(100).to_pandas()
+    frame.assign(title=["เก้าอี้ไม้สัก" * 2 + str(row) for row in frame.index]).to_csv("thai.csv", index=False)
+    grades = f"grades=[{','.join(GRADES)}]"
+    assert "stage=multilingual" in refusal("train", "data.path=thai.csv", grades, f"stage.model={tiny['bert']}")
+
+
+def test_labels_of_nearly_one_grade_train_and_a_null_kappa_is_recovered_from(autorel, tiny, monkeypatch):
+    frame = generate(100).to_pandas()
+    frame.assign(label=np.where(frame.index < 3, 0, 1)).to_csv("one.csv", index=False)
+    command = ("train", "data.path=one.csv", f"stage.model={tiny['bert']}", *EXACT, "trainer.max_steps=10")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("autorel.training.stage._save_best", lambda *_: 1 / 0)
+        autorel(*command)
+    path = next(Path("runs/main/training").glob("*/run-*/outcome.json"))
+    outcome = json.loads(path.read_text())
+    assert (outcome["validation"]["accuracy"], outcome["validation"]["kappa"]) == (1, 0)
+    outcome["validation"]["kappa"] = None
+    path.write_text(json.dumps(outcome))
+    autorel(*command)
+    assert json.loads(Path("runs/main/stages/minilm/stage.json").read_text())["validation"]["kappa"] == 0
+
+
 def test_the_root_script_trains_the_papers_largest_config(tiny):
     command = [sys.executable, ROOT / "train.py", "stage=llama8b", f"stage.model={tiny['llama']}", *DATA]
     subprocess.run([*command, "trainer.max_steps=4"], check=True)
@@ -92,24 +132,48 @@ def test_two_processes_with_accumulation_match_one(autorel, tiny, stage, model, 
     )
 
 
-@pytest.mark.parametrize(("stage", "model", "trainer"), [("minilm", "bert", "ddp"), ("smollm", "llama", "cpu")])
-def test_a_killed_run_resumes_to_the_same_weights(autorel, tiny, stage, model, trainer):
+@pytest.mark.parametrize(
+    ("stage", "model", "trainer", "stop"),
+    [("minilm", "bert", "ddp", "SIGKILL"), ("smollm", "llama", "cpu", "SIGTERM"), ("minilm", "bert", "ddp", "SIGTERM")],
+)
+def test_a_stopped_run_on_a_cluster_resumes_to_the_same_weights(autorel, tiny, stage, model, trainer, stop):
     shared = [*DATA, *EXACT, f"stage={stage}", f"stage.model={tiny[model]}", "stage.epochs=4", f"trainer={trainer}"]
     shared += ["trainer.accumulate_grad_batches=2"]
     autorel("train", *shared, "workdir=whole")
     command = [sys.executable, "-m", "autorel", "train", *shared, "workdir=killed", "trainer.checkpoint_seconds=0"]
-    with subprocess.Popen(command) as process:
+    cluster = dict.fromkeys(["SLURM_PROCID", "RANK", "LOCAL_RANK", "GROUP_RANK"], "1") | {"WORLD_SIZE": "4"}
+    options = {"env": os.environ | cluster | {"SLURM_NTASKS": "4"}, "text": True}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, start_new_session=True, **options) as process:
         while not list(Path("killed").glob("training/*/run-*/best.ckpt")):
             assert process.poll() is None
             time.sleep(0.01)
-        process.send_signal(signal.SIGKILL)
+        if stop == "SIGKILL":
+            process.kill()
+        else:
+            os.killpg(process.pid, signal.SIGTERM)  # A scheduler signals every process of a job.
+            assert "Stopped by SIGTERM" in process.communicate()[1]
+            assert process.returncode == 143
     time.sleep(0.5)
     assert not list(Path("killed").glob("training/*/run-*/outcome.json"))
     checkpoint = torch.load(next(Path("killed").glob("training/*/run-*/latest.ckpt")), weights_only=True)
     assert checkpoint["global_step"] % 12  # Twelve steps lie between validations, and none may be skipped.
     assert not any("word_embeddings" in name or "base_layer" in name for name in checkpoint["state_dict"])
-    assert "Resuming" in subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    assert "Resuming" in subprocess.run(command, check=True, capture_output=True, **options).stdout
     assert_same_weights(weights("whole", stage), weights("killed", stage), 1e-6)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGHUP, signal.SIGTERM])
+def test_a_signal_during_training_gives_its_status_and_a_message(autorel, tiny, monkeypatch, capsys, stop):
+    monkeypatch.setattr("autorel.training.module.Grader.training_step", lambda *_: signal.raise_signal(stop))
+    outer = signal.signal(stop, signal.SIG_DFL)  # Tests that run in the background ignore some signals.
+    try:
+        with pytest.raises(SystemExit) as ended:
+            autorel("train", *DATA, f"stage.model={tiny['bert']}")
+        assert signal.getsignal(stop) == signal.SIG_DFL
+    finally:
+        signal.signal(stop, outer)
+    assert ended.value.code == 128 + stop
+    assert f"Stopped by {stop.name}" in capsys.readouterr().err
 
 
 def test_qlora_trains_on_four_bit_weights(autorel, tiny):

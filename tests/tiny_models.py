@@ -14,6 +14,14 @@ CONFIGS = {
     "llama": ("llama", DECODER),
     "gemma": ("gemma", DECODER),
 }
+WINDOWED = {**DECODER, "sliding_window": 5}
+VISION = {**SIZE, "num_hidden_layers": 1, "image_size": 8, "patch_size": 4}
+UNUSUAL = {
+    "mistral": WINDOWED,
+    "qwen2": {**WINDOWED, "use_sliding_window": True, "max_window_layers": 1},
+    "gemma3": {"text_config": {**WINDOWED, "vocab_size": 600}, "vision_config": VISION, "mm_tokens_per_image": 4},
+}
+"""Decoders with a sliding window shorter than a pair. Gemma 3 also keeps its settings in a nested config."""
 CHAT = "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}{% if add_generation_prompt %}<s>assistant\n{% endif %}"  # noqa: E501
 
 
@@ -49,6 +57,17 @@ def _tokenizer(name):
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", eos_token="</s>", unk_token="<unk>", chat_template=CHAT, **pad
     )
+
+
+def save_unusual(kind, folder):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, initializer_range=0.1, **UNUSUAL[kind])
+    config.get_text_config().update({"vocab_size": 600, "initializer_range": 0.1})
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    _tokenizer("gemma").save_pretrained(folder)
 
 
 def save_all(folder):

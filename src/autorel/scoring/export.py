@@ -29,7 +29,9 @@ CPU = torch.device("cpu")
 
 def agreement(reference: np.ndarray, served: np.ndarray) -> tuple[bool, float]:
     """Whether ``served`` may stand in for ``reference``, and the share of rows on which their grades agree."""
-    if not np.isfinite(served).all():
+    read = ~np.isnan(reference).any(1)  # An unreadable pair has no answer at any precision.
+    reference, served = reference[read], served[read]
+    if not read.any() or not np.isfinite(served).all():
         return False, 0.0
     loss = reference.max(1) - reference[np.arange(len(served)), served.argmax(1)]
     close = loss.mean() <= MOST_LOSS and np.abs(reference - served).sum(1).mean() / 2 <= MOST_SHIFT

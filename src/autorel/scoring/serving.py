@@ -92,7 +92,8 @@ class Machine:
             from autorel.scoring.prompted.remote import RemoteJudge
 
             fresh = Budget(recipe.max_dollars if self.max_dollars is None else self.max_dollars)
-            return RemoteJudge(recipe, prompt, self.cache, self._budgets.setdefault(recipe.name, fresh))
+            payer = recipe.name if self.max_dollars is None else ""  # A command's cap covers all its stages together.
+            return RemoteJudge(recipe, prompt, self.cache, self._budgets.setdefault(payer, fresh))
         require("torch", "train", "A local prompted model")
         from autorel.scoring.prompted.local import LocalJudge
 
