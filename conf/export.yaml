@@ -10,7 +10,9 @@ gains: null
 queries: null
 products: null
 name: null
+nested_limit: 10000
 index: null
+check_index: true
 field: title
 k: 10
 relevant: null

@@ -2,6 +2,9 @@
 
 import csv
 import json
+import os
+import urllib.request
+import uuid
 from pathlib import Path
 
 import ir_measures
@@ -77,12 +80,77 @@ def test_search_engines_get_their_request_bodies(export):
             {"query": '27" écran', "ratings": [{"docId": "7", "rating": "1.0"}]},
         ],
     }
-    export("elasticsearch", "x.json", "min_confidence=0.95", "index=2024", "field=name", "k=5")
+    export("elasticsearch", "x.json", "min_confidence=0.95", "index=2024", "field=name", "k=5", "check_index=false")
     request = {"query": {"match": {"name": '27" écran'}}}
     assert json.loads(Path("x.json").read_bytes()) == {
         "requests": [{"id": "1", "request": request, "ratings": [{"_index": "2024", "_id": "7", "rating": 2}]}],
         "metric": {"dcg": {"k": 5, "normalize": True}},
     }
+
+
+def test_a_long_opensearch_list_is_split_between_queries(export):
+    many = [(f"{q}", f"query {q}", f"{p}", f"title {p}", "Exact", 0.9, 0.0) for q in range(1000) for p in range(10)]
+    save(many)
+    Path("shop.json").write_text("an earlier export")
+    assert "shop.1-of-2.json and shop.2-of-2.json" in export("opensearch", "shop.json")
+    assert not Path("shop.json").exists()
+    lists = [json.loads(Path(f"shop.{part}-of-2.json").read_bytes()) for part in (1, 2)]
+    assert [each["name"] for each in lists] == ["shop 1 of 2", "shop 2 of 2"]
+    assert all(sum(1 + len(query["ratings"]) for query in each["judgmentRatings"]) < 10_000 for each in lists)
+    export("opensearch", "shop.json", "nested_limit=20000")
+    whole = json.loads(Path("shop.json").read_bytes())["judgmentRatings"]
+    assert lists[0]["judgmentRatings"] + lists[1]["judgmentRatings"] == whole
+    assert len(whole) == 1000
+
+
+def test_each_rank_eval_request_checks_its_index(export):
+    export("elasticsearch", "x.json", "index=shop")
+    requests = json.loads(Path("x.json").read_bytes())["requests"]
+    assert [each["request"]["post_filter"]["script"]["script"]["params"] for each in requests] == [
+        {"index": "shop"}
+    ] * 2
+
+
+@pytest.mark.skipif(not os.environ.get("AUTOREL_TEST_OPENSEARCH"), reason="needs a test server's URL")
+@pytest.mark.parametrize("shards", [1, 3])
+def test_a_real_server_scores_an_index_and_refuses_an_alias(export, shards):
+    def call(method, path, body=None):
+        url, data = f"{os.environ['AUTOREL_TEST_OPENSEARCH']}/{path}", body and json.dumps(body).encode()
+        request = urllib.request.Request(url, data, {"Content-Type": "application/json"}, method=method)
+        with urllib.request.urlopen(request, timeout=60) as reply:
+            return json.load(reply)
+
+    def evaluated(name, *keys):
+        export("elasticsearch", "x.json", f"index={name}", *keys)
+        return call("POST", f"{name}/_rank_eval", json.loads(Path("x.json").read_bytes()))
+
+    index, alias = (f"autorel-test-{uuid.uuid4().hex}" for _ in range(2))
+    call("PUT", index, {"settings": {"number_of_shards": shards, "number_of_replicas": 0}, "aliases": {alias: {}}})
+    try:
+        for id, title in {row[2]: row[3] for row in ROWS}.items():
+            call("PUT", f"{index}/_doc/{id}?refresh=true", {"title": title})
+        assert evaluated(index)["metric_score"] == evaluated(index, "check_index=false")["metric_score"] > 0.4
+        assert evaluated(alias, "check_index=false")["metric_score"] == 0
+        assert f"export them again with index={index}" in json.dumps(evaluated(alias)["failures"])
+    finally:
+        call("DELETE", index)
+
+
+def test_a_work_directorys_own_files_are_not_overwritten(workdir, refusal):
+    before = (workdir / "labels.parquet").read_bytes()
+    assert "work directory" in refusal(
+        "export", "input=graded.parquet", "format=pairs", f"output={workdir}/labels.parquet"
+    )
+    assert (workdir / "labels.parquet").read_bytes() == before
+
+
+def test_cells_that_look_like_formulas_stay_exact(export):
+    save([("1", "=1+1", "a", "@home", "Exact", 0.9, 0.0), ("1", "=1+1", "b", "-x", "Irrelevant", 0.9, 0.0)])
+    export("pairs", "x.csv")
+    assert [row[:2] for row in csv.reader(Path("x.csv").read_text("utf-8-sig").splitlines())][1:] == [
+        ["=1+1", "@home"],
+        ["=1+1", "-x"],
+    ]
 
 
 def test_qrels_with_their_text_give_the_same_pairs(export):
@@ -167,7 +235,7 @@ def test_pairs_and_triplets_train_sentence_transformers(export):
     ("change", "keys", "words"),
     [
         ({"product_id": "a b"}, "format=qrels", "cannot hold the product id 'a b'"),
-        ({"query_id": "1\u00a0"}, "format=qrels", "cannot hold the query id"),
+        ({"query_id": "1\u00a02"}, "format=qrels", "cannot hold the query id"),
         ({"product_id": ""}, "format=qrels", "row 1 has no product_id"),
         ({"query": 'a, "b"', "query_id": "9"}, "format=quepid", "both a comma and a quote"),
         ({"product_id": "é" * 300}, "format=opensearch", "more than 512 bytes"),
@@ -175,6 +243,9 @@ def test_pairs_and_triplets_train_sentence_transformers(export):
         ({}, "format=qrels gains=[0,0.1,1]", "whole numbers"),
         ({}, "format=lightgbm gains=[0,10,100]", "from 0 to 30"),
         ({}, "format=opensearch name=a<b", "name="),
+        ({}, f"format=opensearch name={'n' * 51}", "up to 50 characters"),
+        ({}, "format=opensearch nested_limit=5", "has 4 ratings"),
+        ({}, "format=elasticsearch index=shop-*", "the name of one index"),
         ({}, "format=elasticsearch", "needs index="),
         ({}, "format=qrel", "Did you mean qrels?"),
         ({}, "format=qrels index=shop", "no effect with format=qrels"),

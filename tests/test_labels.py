@@ -13,7 +13,7 @@ from autorel import AutorelError
 from autorel.data import public
 from autorel.data.columns import Columns
 from autorel.data.grades import Scale, infer_scale
-from autorel.data.labels import to_labelled
+from autorel.data.labels import read_ratings, to_labelled
 from autorel.data.splits import assign_splits
 from autorel.data.text import query_hashes
 
@@ -54,6 +54,7 @@ def test_scales_are_inferred(labels, names, places):
         (["Good", "Bad"], "grades="),
         (["1"], "only the grade '1'"),
         (["0", "1"] * 99 + ["11"], "11"),
+        (["0", "1", "2", "99"] * 20, "20 of the labels are 99"),
     ],
 )
 def test_a_doubtful_scale_is_not_guessed(labels, message):
@@ -62,7 +63,7 @@ def test_a_doubtful_scale_is_not_guessed(labels, message):
 
 
 def test_ratings_merge_to_their_lower_median(capsys):
-    rows = [("q", "p1", "x", "Bad", "Good"), ("q", "p2", "x", "Good", "Unsure"), ("q", "p2", "y", "Bad", "good")]
+    rows = [("q", "p1", "x", "Bad", "Good"), ("q", "p2", "x", "Good", "Unsure"), ("q", "p2", "X", "Bad", "good")]
     rows += [("q", "p3", "z", "unsure", ""), ("", "p4", "z", "Bad", "Bad")]
     table = pa.table(list(zip(*rows, strict=True)), ["query", "product_id", "title", "r1", "r2"])
     merged = to_labelled(table, Columns(label=["r1", "r2"]), Scale(("Bad", "Fair", "Good")), ["Unsure"], "f").table
@@ -73,6 +74,41 @@ def test_ratings_merge_to_their_lower_median(capsys):
     }
     said = capsys.readouterr().out
     assert all(part in said for part in ("'Unsure'", "no query or title", "no grade"))
+
+
+def annotated(stages):
+    """People grade every query's first product 2. A model grades it 0 twice, and a second product 1."""
+    rows = [(query, "first", 2, stages[0]) for query in QUERIES[:100]]
+    rows += [(query, *row, stages[1]) for query in QUERIES[:100] for row in (("first", 0), ("first", 0), ("second", 1))]
+    return pa.table(list(zip(*rows, strict=True)), ["query", "title", "grade", "stage"])
+
+
+@pytest.mark.parametrize("people", ["human", None])
+def test_a_models_grades_neither_outvote_people_nor_test_a_stage(people):
+    labelled = to_labelled(annotated([people, "minilm"]), Columns(label="grade"), None, [], "f")
+    rows = labelled.table.to_pylist()
+    assert [(row["label"], row["rater_pairs"]) for row in rows if row["title"] == "first"] == [(2, 0)] * 100
+    assert {row["split"] for row in rows if row["title"] == "second"} == {"train"}
+
+
+def test_known_grades_are_never_a_models():
+    columns, scale = Columns(label="grade"), Scale(("0", "1", "2"))
+    ratings, _ = read_ratings(annotated(["human", "minilm"]), columns, scale, [], "f")
+    assert ratings.ravel().tolist() == [2] * 100 + [-1] * 300
+    with pytest.raises(AutorelError, match="only a model's grades"):
+        read_ratings(annotated(["minilm", "minilm"]), columns, scale, [], "f")
+
+
+def test_a_grade_stays_with_the_title_that_its_rater_saw():
+    table = pa.table({"query": ["desk"] * 2, "product_id": ["a"] * 2, "title": ["Mesa", "Desk"], "label": [0, 1]})
+    labelled = to_labelled(table, Columns(), None, [], "f").table
+    assert labelled.select(["title", "label"]).to_pydict() == {"title": ["Mesa", "Desk"], "label": [0, 1]}
+
+
+def test_one_title_for_all_rows_is_not_trained_on():
+    table = pa.table({"query": QUERIES[:4], "Title": ["Grade a result"] * 4, "label": [0, 1, 0, 1]})
+    with pytest.raises(AutorelError, match="'Grade a result' in every row"):
+        to_labelled(table, Columns(), None, [], "f")
 
 
 def test_esci_joins_on_locale_and_keeps_its_test_set():

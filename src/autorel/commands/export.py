@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
 
-from autorel.bounds import Depth, Share
+from autorel.bounds import Count, Depth, Share
 from autorel.commands.project import Project
 from autorel.commands.settings import Settings, load_settings
 from autorel.commands.sheets import files_of, grading_of, order_of, refuse_idle_keys, sheets_of
@@ -23,8 +23,8 @@ from autorel.store.workdir import refuse_workdir_file
 KEYS = {
     "qrels": ("gains",),
     "quepid": ("gains", "queries"),
-    "opensearch": ("gains", "queries", "name"),
-    "elasticsearch": ("gains", "queries", "index", "field", "k"),
+    "opensearch": ("gains", "queries", "name", "nested_limit"),
+    "elasticsearch": ("gains", "queries", "index", "field", "k", "check_index"),
     "pairs": ("gains", "queries", "products"),
     "triplets": ("queries", "products", "relevant", "negatives", "runs", "score", "rank"),
     "lightgbm": ("gains", "queries", "products", "features"),
@@ -50,12 +50,19 @@ def run(given: Mapping[str, str]) -> None:
     graded = Graded(ratings, catalogue, grading, gains, least)
 
     contents = _contents(settings, format, graded, runs)
+    in_parts = len(contents) > len(outputs)
+    if in_parts:
+        outputs = _parts(settings, len(contents))
     for output, content in zip(outputs, contents, strict=True):
         if isinstance(content, pa.Table):
             write_table(content, output)
         else:
             with creating(output) as stream:
                 stream.write(content)
+    if in_parts:
+        if (whole := File.at(settings["output"])).system.isfile(whole.path):  # It would pass for this export.
+            whole.system.rm_file(whole.path)
+        say(f"The ratings fill {len(outputs)} OpenSearch lists. Import each, and give an experiment all their ids.")
     if format not in ("pairs", "triplets") and (gains or not grading.scale.numbers):
         written = ", ".join(f"{name} = {n:g}" for name, n in zip(grading.scale.names, graded.numbers, strict=True))
         say(f"Grades are written as numbers: {written}.")
@@ -91,6 +98,18 @@ def _outputs(settings: Settings, format: str) -> list[str]:
         if file.gzipped:
             raise AutorelError(f"output={file.name}: {format} cannot read gzip. Leave out the .gz.")
         outputs += [f"{file.name}.query"] if format == "lightgbm" else []
+    return _checked(settings, outputs)
+
+
+def _parts(settings: Settings, count: int) -> list[str]:
+    """``shop.1-of-2.json`` and so on. None is ``shop.json``, which a script would take for the whole."""
+    output = settings["output"]
+    file = File.at(output)
+    cut = len(output) - len(file.plain_name.suffix) - len(".gz") * file.gzipped
+    return _checked(settings, [f"{output[:cut]}.{part}-of-{count}{output[cut:]}" for part in range(1, count + 1)])
+
+
+def _checked(settings: Settings, outputs: list[str]) -> list[str]:
     for output in outputs:
         refuse_workdir_file(output)
         refuse_overwrite(output, files_of(settings, "input", "runs", "queries", "products"))
@@ -106,10 +125,13 @@ def _contents(settings: Settings, format: str, graded: Graded, runs: Sequence[Sh
         case "quepid":
             return [judgement_lists.quepid(graded)]
         case "opensearch":
-            return [judgement_lists.opensearch(graded, settings["name"] or output.plain_name.stem)]
+            name = settings["name"] or output.plain_name.stem[: judgement_lists.MAX_LIST_NAME]
+            return [*judgement_lists.opensearch(graded, name, settings.typed("nested_limit", Count))]
         case "elasticsearch":
             field, k = settings.required("field", "title"), settings.typed("k", Depth)
-            return [judgement_lists.elasticsearch(graded, settings["index"], field, k)]
+            return [
+                judgement_lists.elasticsearch(graded, settings["index"], field, k, settings.typed("check_index", bool))
+            ]
         case "pairs":
             return [training_sets.pairs(graded)]
         case "triplets":

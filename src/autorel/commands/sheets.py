@@ -7,7 +7,6 @@ from autorel.bounds import Amount
 from autorel.commands.project import Project
 from autorel.commands.settings import Settings
 from autorel.data.files import File, find_files
-from autorel.data.grades import Scale
 from autorel.errors import AutorelError
 from autorel.ranking.grading import Grading, choose_scale
 from autorel.ranking.ratings import Ratings
@@ -15,6 +14,7 @@ from autorel.ranking.runs import Order
 from autorel.ranking.sheets import PRODUCT, QUERY, Sheet, read_sheet
 from autorel.ranking.trec import QRELS, RUN
 from autorel.review.queues import restored
+from autorel.routing.walk import VOTE_NAME
 
 LAYOUTS = {"runs": RUN, "labels": QRELS, "human": QRELS, "input": QRELS}
 SIDES = {"queries": [QUERY], "products": [PRODUCT]}
@@ -29,7 +29,9 @@ def sheets_of(project: Project, key: str) -> list[Sheet]:
     files = files_of(project.settings, key)
     sheets = [read_sheet(file, memory.columns, memory.encoding, LAYOUTS.get(key), sides) for file in files]
     # A review queue may have been through a spreadsheet, which turns the id 007 into 7.
-    return [replace(each, table=restored(each.table, project.home)) for each in sheets] if key == "human" else sheets
+    if LAYOUTS.get(key) is QRELS:
+        return [replace(each, table=restored(each.table, project.home)) for each in sheets]
+    return sheets
 
 
 def order_of(settings: Settings, runs: Sequence[Sheet]) -> Order:
@@ -54,6 +56,7 @@ def grading_of(project: Project, ratings: Sequence[Ratings]) -> Grading:
     settings, scale = project.settings, project.scale
     gains = settings.typed("gains", list[Amount] | None)
     if not (scale and settings.sets("grades")):
-        remembered: Scale | None = project.home.cascade().scale if project.home.has_cascade() else scale
-        scale = choose_scale(ratings, remembered, len(gains) if gains else None)
+        cascade = project.home.cascade() if project.home.has_cascade() else None
+        stages = [*(stage.name for stage in cascade.stages), VOTE_NAME] if cascade else []
+        scale = choose_scale(ratings, cascade.scale if cascade else scale, len(gains) if gains else None, stages)
     return Grading.of(scale, gains, settings["relevant"])

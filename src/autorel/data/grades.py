@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -19,6 +19,7 @@ WANDS = ("Irrelevant", "Partial", "Exact")
 KNOWN = (("Irrelevant", "Exact"), WANDS, ESCI, ("I", "C", "S", "E"), ("False", "True"))
 MOST_GRADES = 101
 STRAY_SHARE = 0.005
+FAR_GAP = 5
 
 
 def parse_label(label: str) -> str | float:
@@ -87,6 +88,29 @@ AVERAGED = (
 )
 
 
+def refuse_strays(counts: Mapping[float, int], source: str, gap: int) -> None:
+    """Refuse a number that is a slip or a code, such as 99 for "unsure", given how often each label occurs.
+
+    In any file, that is a number far beyond the grades that run 0, 1, 2 …, if it is rare or all nines. In over 50
+    labels, it is also a rare number that lies ``gap`` or more from every other.
+    """
+    total, numbers = sum(counts.values()), sorted(counts)
+    rare = {number for number in numbers if counts[number] < max(2, STRAY_SHARE * total)}
+    runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
+    main = max(runs, key=lambda run: (len(run) > 1, sum(counts[number] for number in run)))
+    far = [number for number in numbers if not main[0] - FAR_GAP < number < main[-1] + FAR_GAP]
+    strays = []
+    if len(main) > 1 and all(number in rare or set(f"{abs(number):.0f}") == {"9"} for number in far):
+        strays = far if 2 * sum(counts[number] for number in far) < total else []
+    if total > 50 and 2 < len(numbers) <= MOST_GRADES:
+        strays += [number for number in sorted(rare) if sum(abs(number - other) < gap for other in numbers) == 1]
+    if strays:
+        raise AutorelError(
+            f"{source}: {counts[strays[0]]} of the labels are {strays[0]:g}, far from the other grades. Correct them, "
+            f"leave them out with ignore=[{strays[0]:g}], or list all grades with grades=[…]."
+        )
+
+
 def infer_scale(labels: Sequence[str], source: str) -> Scale:
     """The scale of whole numbers, or of ESCI's or WANDS's names."""
     spelt = Counter(label.strip() for label in labels if label.strip())
@@ -109,11 +133,5 @@ def infer_scale(labels: Sequence[str], source: str) -> Scale:
     for number in numbers:
         if not number.is_integer():
             raise AutorelError(f"{source} has the label {number:g}. {AVERAGED}")
-    for number in numbers:
-        alone = number - 1 not in counts and number + 1 not in counts
-        if alone and counts[number] < max(2, STRAY_SHARE * counts.total()) and counts.total() > 50:
-            raise AutorelError(
-                f"{source}: {counts[number]} of the labels are {number:g}, far from the other grades. Correct them, "
-                f"leave them out with ignore=[{number:g}], or list all grades with grades=[…]."
-            )
+    refuse_strays({number: counts[number] for number in numbers}, source, gap=2)
     return Scale(tuple(str(int(number)) for number in numbers))

@@ -137,8 +137,9 @@ def to_labelled(
     if by_model.any():
         ratings = _hold_out_only_people(ratings, by_model, splits, source)
     ids = columns.text(table, "product_id") or [""] * len(table)
+    # A grade is for the title that its rater saw, so an id with two titles makes two pairs.
     keys = [
-        (query, id, "" if id else title) if usable else None
+        (query, id, fold(title) if id else title) if usable else None
         for query, id, title, usable in zip(queries, ids, titles, rated, strict=True)
     ]
     firsts, labels, votes = merge_ratings(keys, ratings, len(scale), by_model)

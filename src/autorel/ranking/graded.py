@@ -32,6 +32,11 @@ class Graded:
         self.files, self.catalogue, self.grading = files, catalogue, grading
         self.numbers = np.array(numbers or grading.scale.numbers or range(len(grading.scale)), float)
         graded = [ratings.places(grading.scale).max(1) >= 0 for ratings in files]
+        if min_confidence is not None and not any(ratings.sheet.holds("confidence") for ratings in files):
+            name = files[0].sheet.file.name
+            raise AutorelError(
+                f"min_confidence would have no effect, as {name} has no column 'confidence'. Leave it out."
+            )
         kept = [mask & _confident(ratings, min_confidence) for mask, ratings in zip(graded, files, strict=True)]
         total, with_grade, left = sum(map(len, graded)), sum(map(np.sum, graded)), sum(map(np.sum, kept))
         if total > with_grade:
@@ -79,7 +84,7 @@ class Graded:
 
     def texts(self, side: Side) -> list[str]:
         names, codes = self._half(side)
-        texts = names.text(codes)
+        texts = names.text(codes) if side is QUERY else self.catalogue.titles(self.pairs)
         if "" in texts:
             raise names.no_text(names.shown(codes[texts.index("")]))
         return texts
@@ -98,9 +103,14 @@ class Graded:
 
 
 def _confident(ratings: Ratings, least: float | None) -> np.ndarray | bool:
+    """The rows that reach ``least``. People's grades need no confidence."""
     if least is None:
         return True
     name, column = ratings.sheet.file.name, find_column(ratings.sheet.table, "confidence")
+    by_people = ~ratings.by_model.any(1)
     if column is None:
-        raise AutorelError(f"min_confidence would have no effect, as {name} has no column 'confidence'. Leave it out.")
-    return to_numbers(column, f"{name}: the column 'confidence'") >= least
+        if not by_people.all():
+            raise AutorelError(f"{name} has a model's grades and no column 'confidence'. Leave out min_confidence.")
+        return True
+    confidence = to_numbers(column, f"{name}: the column 'confidence'")
+    return (confidence >= least) | (by_people & np.isnan(confidence))

@@ -16,6 +16,14 @@ from autorel.ranking.sheets import PRODUCT, QUERY
 
 MOST_ID_BYTES = 512
 """OpenSearch and Elasticsearch refuse a longer ``_id``."""
+MAX_LIST_NAME = 50
+"""The Search Relevance Workbench refuses a longer name."""
+INDEX_CHECK = (
+    "String found = doc['_index'].value; if (found != params.index) { throw new IllegalArgumentException("
+    "'The ratings name the index ' + params.index + ', but the results come from ' + found + "
+    "'. Ratings cannot name an alias: export them again with index=' + found); } return true;"
+)
+"""A Painless script. ``_rank_eval`` matches ratings by the concrete index, and would score 0 under an alias."""
 
 
 def qrels(graded: Graded) -> bytes:
@@ -37,9 +45,13 @@ def quepid(graded: Graded) -> bytes:
     return text.getvalue().encode()
 
 
-def opensearch(graded: Graded, name: str) -> bytes:
-    if re.search(r'["\\<>]', name):
-        raise AutorelError(f'OpenSearch refuses the name {name!r}. Give one without " \\ < or >, with name=.')
+def opensearch(graded: Graded, name: str, nested_limit: int) -> list[bytes]:
+    """As many judgement lists as it takes to keep each under the server's limit, with every query whole."""
+    if re.search(r'["\\<>]', name) or len(name) > MAX_LIST_NAME:
+        raise AutorelError(
+            f"OpenSearch refuses the name {name!r}. With name=, give one of up to {MAX_LIST_NAME} characters, "
+            'without " \\ < or >.'
+        )
     queries, products = graded.texts(QUERY), _document_ids(graded, "opensearch")
     ratings = [np.format_float_positional(number, trim="0") for number in graded.numbers]
     judgements = [
@@ -49,16 +61,42 @@ def opensearch(graded: Graded, name: str) -> bytes:
         }
         for rows in graded.groups
     ]
-    return _json({"name": name, "type": "IMPORT_JUDGMENT", "judgmentRatings": judgements})
+    # The Workbench stores a list as one document, and fails only after it has answered 200. Each query and each
+    # rating is a nested object, and so is the list's metadata.
+    lists: list[list[Any]] = []
+    room = 0
+    for judgement, rows in zip(judgements, graded.groups, strict=True):
+        if len(rows) + 1 > room:
+            lists.append([])
+            room = nested_limit - 1
+        if len(rows) + 1 > room:
+            raise AutorelError(
+                f"The query {queries[rows[0]][:100]!r} has {len(rows):,} ratings, more than one OpenSearch list holds. "
+                "Drop some, or raise the server's index.mapping.nested_objects.limit and give it as nested_limit=."
+            )
+        lists[-1].append(judgement)
+        room -= len(rows) + 1
+    suffixes = [f" {number} of {len(lists)}" for number in range(1, len(lists) + 1)] if len(lists) > 1 else [""]
+    return [
+        _json(
+            {"name": name[: MAX_LIST_NAME - len(suffix)] + suffix, "type": "IMPORT_JUDGMENT", "judgmentRatings": part}
+        )
+        for suffix, part in zip(suffixes, lists, strict=True)
+    ]
 
 
-def elasticsearch(graded: Graded, index: str, field: str, k: int) -> bytes:
+def elasticsearch(graded: Graded, index: str, field: str, k: int, check_index: bool) -> bytes:
+    """With ``check_index``, each request fails on the server, naming the right index, if ``index`` is an alias."""
+    if re.search(r'[\\/*?"<>|,#\s]', index) or index != index.lower():
+        raise AutorelError(f"index={index} cannot be the name of one index, which is all that a rating can hold.")
+    script = {"source": INDEX_CHECK, "params": {"index": index}}
+    check = {"post_filter": {"script": {"script": script}}} if check_index else {}
     ids, queries = graded.keys(QUERY), graded.texts(QUERY)
     products, ratings = _document_ids(graded, "elasticsearch"), graded.whole_ratings("elasticsearch", 0, 127)
     requests = [
         {
             "id": ids[rows[0]],
-            "request": {"query": {"match": {field: queries[rows[0]]}}},
+            "request": {"query": {"match": {field: queries[rows[0]]}}} | check,
             "ratings": [{"_index": index, "_id": products[row], "rating": ratings[row]} for row in rows],
         }
         for rows in graded.groups

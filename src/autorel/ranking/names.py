@@ -9,6 +9,8 @@ import pyarrow.compute as pc
 from autorel.data.text import fold
 from autorel.errors import AutorelError
 from autorel.ranking.sheets import PRODUCT, QUERY, Sheet, Side
+from autorel.ranking.spellings import merge_spellings
+from autorel.ranking.titles import title_choices
 
 
 def query_of(pairs: np.ndarray) -> np.ndarray:
@@ -20,7 +22,7 @@ def product_of(pairs: np.ndarray) -> np.ndarray:
 
 
 class Names:
-    """The queries, or the products. They match by id if every sheet has ids, and otherwise by text.
+    """The queries, or the products. They match by id if every sheet has ids, and otherwise by text in any case.
 
     ``keys`` holds each one's id or text, and ``codes[sheet]`` each row's index into it. In the ``lookups``,
     which only describe them, a row that no sheet needs has -1.
@@ -28,6 +30,7 @@ class Names:
 
     def __init__(self, side: Side, sheets: Sequence[Sheet], lookups: Sequence[Sheet], by_text: bool = False) -> None:
         self.side, self.sources, self._needs_text = side, [*lookups, *sheets], by_text
+        self.sheets, self.lookups = sheets, lookups
         self.by_id = not by_text and all(sheet.has(side.id) for sheet in sheets)
         chunks = [chunk for sheet in sheets for chunk in self._keys_in(sheet).chunks]
         encoded = pa.chunked_array(chunks, pa.string()).dictionary_encode()
@@ -38,6 +41,11 @@ class Names:
             if self.by_id and not sheet.has(side.id):
                 raise AutorelError(f"{sheet.file.name} has no ids. Name their column with columns.{side.id}=NAME.")
             self.codes[sheet] = pc.index_in(self._keys_in(sheet), self.keys).fill_null(-1).to_numpy()
+        if not self.by_id:
+            # Labels often spell one query in several ways, so beside runs only a run can show that two are meant.
+            runs = [sheet for sheet in sheets if sheet.is_run and side is QUERY]
+            self.keys, merged = merge_spellings(self.keys, [self.codes[sheet] for sheet in runs or sheets])
+            self.codes = {sheet: np.append(merged, -1)[codes] for sheet, codes in self.codes.items()}
         self.blank: int = pc.index(self.keys, "").as_py()
 
     def __len__(self) -> int:
@@ -55,13 +63,45 @@ class Names:
             return pa.chunked_array([sheet.text(side)], pa.string())
         ids = sheet.ids(side)
         keys = pa.chunked_array([pa.nulls(len(ids), pa.string())])
-        for source in reversed(self.sources):
-            if source.has(side.id) and source.has(side.text):
-                found = pa.array(source.text(side), pa.string()).take(pc.index_in(ids, source.ids(side)))
-                keys = pc.coalesce(found, keys)
+        for sources in (self.lookups, self.sheets):
+            texts = self._texts_by_id(sources, pc.unique(ids.filter(keys.is_null())))
+            found = pa.array(texts.values(), pa.string()).take(pc.index_in(ids, pa.array(list(texts), pa.string())))
+            keys = pc.coalesce(keys, found)
         if self._needs_text and keys.null_count:
             raise self.no_text(repr(ids.filter(keys.is_null())[0].as_py()))
         return pc.coalesce(keys, ids)
+
+    def _texts_by_id(self, sources: Sequence[Sheet], wanted: pa.Array) -> dict[str, str]:
+        """The text that some files give each wanted id. It is what joins the files, so it must be the only one."""
+        texts: dict[str, str] = {}
+        for source in sources:
+            if source.has(self.side.id) and source.has(self.side.text):
+                ids = source.ids(self.side)
+                rows = np.flatnonzero(pc.is_in(ids, wanted))
+                for id, text in zip(ids.take(rows).to_pylist(), source.text(self.side, rows), strict=True):
+                    if text and texts.setdefault(id, text) != text and fold(texts[id]) != fold(text):
+                        raise AutorelError(
+                            f"The {self.side.id} {id!r} is both {texts[id]!r} and, in {source.file.name}, {text!r}. "
+                            f"Give one text for each id with {self.side.key}=FILE."
+                        )
+        return texts
+
+    def with_several_texts(self, codes: np.ndarray) -> np.ndarray:
+        """Those of the codes that have several texts in the lookups, or in the sheets if the lookups have none."""
+        several, wanted = [codes[:0]], np.unique(codes)
+        for sources in (self.lookups, self.sheets) if self.by_id else ():
+            tables = []
+            for sheet in (sheet for sheet in sources if sheet.has(self.side.text)):
+                rows = np.flatnonzero(np.isin(self.codes[sheet], wanted))
+                parts = [sheet.strings(name).take(rows) for name in sheet.columns.names(self.side.text)]
+                text = pc.utf8_trim_whitespace(pc.binary_join_element_wise(*parts, " "))
+                tables.append(pa.table({"code": self.codes[sheet][rows], "text": text}).filter(pc.not_equal(text, "")))
+            if tables:
+                counts = pa.concat_tables(tables).group_by("code").aggregate([("text", "count_distinct")])
+                found = counts["code"].to_numpy()
+                several.append(found[counts["text_count_distinct"].to_numpy() > 1])
+                wanted = np.setdiff1d(wanted, found)
+        return np.concatenate(several)
 
     def no_text(self, shown: str) -> AutorelError:
         side = self.side
@@ -78,15 +118,19 @@ class Names:
         found = np.full(len(distinct), "", object)
         for sheet in self.sources:
             if sheet.has(self.side.text) and (found == "").any():
-                rows = self.first_rows(sheet)[distinct]
+                rows = self.first_rows(sheet, self._has_text(sheet))[distinct]
                 wanted = (found == "") & (rows >= 0)
                 found[wanted] = sheet.text(self.side, rows[wanted])
         return found[places].tolist()
 
-    def first_rows(self, sheet: Sheet) -> np.ndarray:
-        """For each, its first row in a sheet, or -1."""
+    def _has_text(self, sheet: Sheet) -> np.ndarray:
+        parts = [pc.utf8_trim_whitespace(sheet.strings(name)) for name in sheet.columns.names(self.side.text)]
+        return np.any([pc.not_equal(part, "").to_numpy() for part in parts], axis=0)
+
+    def first_rows(self, sheet: Sheet, among: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """For each, its first row in a sheet, or ``among`` some of its rows; or -1."""
         rows = np.full(len(self) + 1, len(sheet))  # The last place takes the rows with code -1.
-        np.minimum.at(rows, self.codes[sheet], np.arange(len(sheet)))
+        np.minimum.at(rows, self.codes[sheet][among], np.arange(len(sheet))[among])
         return np.where(rows < len(sheet), rows, -1)[:-1]
 
     def columns(self, codes: np.ndarray) -> dict[str, pa.Array]:
@@ -140,11 +184,27 @@ class Catalogue:
                 raise AutorelError(f"{place} has no {names.role}. Fill it in, or remove the row.")
         return self.queries.codes[sheet][rows].astype(np.int64) << 32 | self.products.codes[sheet][rows]
 
+    def titles(self, pairs: np.ndarray, strict: bool = True) -> list[str]:
+        """Each pair's title; empty if no file has one. One that is in doubt is an error if ``strict``, else empty."""
+        titles = self.products.text(product_of(pairs))
+        for index, choices in title_choices(self.queries, self.products, query_of(pairs), product_of(pairs)).items():
+            if strict and len(choices) > 1:
+                raise AutorelError(
+                    f"The product {self.shown(pairs[index])} has two titles, {choices[0][:60]!r} and "
+                    f"{choices[1][:60]!r}. Keep one title for each id, or give the pairs and the products a column "
+                    "'locale'."
+                )
+            titles[index] = choices[0] if len(choices) == 1 else ""
+        return titles
+
     def texts(self, pairs: np.ndarray) -> tuple[list[str], list[str]]:
-        return self.queries.text(query_of(pairs)), self.products.text(product_of(pairs))
+        return self.queries.text(query_of(pairs)), self.titles(pairs)
 
     def columns(self, pairs: np.ndarray) -> dict[str, pa.Array]:
-        return self.queries.columns(query_of(pairs)) | self.products.columns(product_of(pairs))
+        columns = self.queries.columns(query_of(pairs)) | self.products.columns(product_of(pairs))
+        if PRODUCT.text in columns:
+            columns[PRODUCT.text] = pa.array(self.titles(pairs, strict=False), pa.string())
+        return columns
 
     def shown(self, pair: np.ndarray) -> str:
         return f"{self.products.shown(int(product_of(pair)))} for the query {self.queries.shown(int(query_of(pair)))}"

@@ -1,5 +1,6 @@
 """Which column of a file holds its grades, and what it says."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -37,11 +38,26 @@ class Ratings:
     def cells(self) -> list[str]:
         return [self.labels[code] for code in self.codes.ravel().tolist()]
 
+    @property
+    def counts(self) -> Counter[str | float]:
+        """How often each label occurs, by its number or folded name."""
+        counts = Counter[str | float]()
+        for label, count in zip(self.labels, np.bincount(self.codes.ravel()).tolist(), strict=True):
+            if label.strip():
+                counts[parse_label(label)] += count
+        return counts
+
+    def given_by(self, stages: Sequence[str]) -> bool:
+        """Whether these are ``annotate``'s grades, from no stages but these."""
+        if not self.by_model.any() or not self.sheet.holds("stage"):
+            return False
+        return set(pc.unique(self.sheet.strings("stage")).to_pylist()) <= {*stages, HUMAN, ""}
+
     def fits(self, scale: Scale) -> bool:
         return {parse_label(label) for label in self.written} <= {parse_label(name) for name in scale.names}
 
     def reading(self, scale: Scale) -> Scale:
-        """Qrels cannot hold names, so numbers may stand for named grades: 0 for the worst."""
+        """Qrels cannot hold names, so numbers stand for the named grades of ``grades=``: 0 for the worst."""
         places = Scale(tuple(map(str, range(len(scale)))))
         return places if not scale.numbers and not self.fits(scale) and self.fits(places) else scale
 
@@ -66,7 +82,8 @@ def model_ratings(sheet: Sheet, ignore: Sequence[str], named: bool, beside_human
     name, label = sheet.file.name, sheet.columns.names("label")
     # Beside people's labels the name is of their column, which annotate may have carried through.
     named = named and not (beside_human and _annotated(sheet))
-    if not sheet.holds("grade") or _is_grade(label) or (named and sheet.has("label")):
+    is_queue = sheet.holds("review_id")  # Its 'grade' is only the model's hint to the rater.
+    if not sheet.holds("grade") or _is_grade(label) or ((named or is_queue) and sheet.has("label")):
         return _ratings(sheet, label, ignore)
     if sheet.has("label"):
         if not _annotated(sheet):

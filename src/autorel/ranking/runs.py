@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
@@ -9,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from autorel.console import say
 from autorel.data.cells import to_numbers
 from autorel.data.columns import find_column
 from autorel.data.files import File
@@ -25,15 +27,45 @@ class Order:
     score: str | None = None
     rank: str | None = None
 
-    def scores(self, sheet: Sheet) -> np.ndarray:
-        named = [] if sheet.trec else [(self.score, 1), (self.rank, -1)]
-        for name, sign in [*named, ("score", 1), ("rank", -1)]:
-            if name and (column := find_column(sheet.table, name)) is not None:
-                scores = to_numbers(column, f"{sheet.file.name}: the column {name!r}")
-                if len(empty := np.flatnonzero(np.isnan(scores))):
-                    raise AutorelError(f"{sheet.place(empty[0])} has no {name}. Give it one, or remove the row.")
-                return sign * scores
-        raise AutorelError(f"{sheet.file.name} has no column 'score' or 'rank'. Name yours with score= or rank=.")
+    def read(self, sheet: Sheet, queries: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """Each row's score, highest first, and its rank if the file has ranks to break ties with."""
+        named = [] if sheet.trec else [(self.score, True), (self.rank, False)]
+        choices = [*named, ("score", True), ("rank", False)]
+        name, is_score = next(((n, is_score) for n, is_score in choices if n and sheet.holds(n)), (None, False))
+        if name is None:
+            raise AutorelError(f"{sheet.file.name} has no column 'score' or 'rank'. Name yours with score= or rank=.")
+        values = _numbers(sheet, name)
+        if len(empty := np.flatnonzero(np.isnan(values))):
+            raise AutorelError(f"{sheet.place(empty[0])} has no {name}. Give it one, or remove the row.")
+        if not is_score:
+            return -values, values
+        ranks, rank_name = None, self.rank if self.rank and sheet.holds(self.rank) else "rank"
+        if sheet.holds(rank_name):
+            with suppress(AutorelError):  # Beside scores, a column 'rank' that holds no numbers means something else.
+                ranks = _numbers(sheet, rank_name)
+        if ranks is not None and name != self.score and _is_distance(sheet, queries, values, ranks):
+            say(f"{sheet.file.name}: the score rises with the rank, as a distance does, so the rank sets the order.")
+            return -ranks, ranks
+        return values, ranks
+
+
+def _numbers(sheet: Sheet, name: str) -> np.ndarray:
+    return to_numbers(find_column(sheet.table, name), f"{sheet.file.name}: the column {name!r}")
+
+
+def _is_distance(sheet: Sheet, queries: np.ndarray, scores: np.ndarray, ranks: np.ndarray) -> bool:
+    """Whether scores only rise down the ranks. If they both rise and fall, either column could be the order."""
+    rows = np.lexsort((-scores, ranks, queries))
+    above, below = rows[:-1], rows[1:]
+    steps = (queries[above] == queries[below]) & (ranks[above] < ranks[below])
+    steps &= ~np.isclose(scores[above], scores[below], rtol=ROUNDING, atol=0)
+    rises = steps & (scores[below] > scores[above])
+    if rises.any() and ((steps & ~rises).any() or np.isnan(ranks).any()):
+        raise AutorelError(
+            f"{sheet.place(below[rises][0])} has a higher score than the result ranked before it, so the columns "
+            "give two different orders. Choose one with score=score or rank=rank."
+        )
+    return bool(rises.any())
 
 
 @dataclass(frozen=True)
@@ -56,11 +88,24 @@ class Run:
         if len(twice := np.flatnonzero(candidates[1:] == candidates[:-1])):
             fix = "Keep one." if catalogue.products.by_id else "If they are two products, give every file product ids."
             raise AutorelError(f"{sheet.file.name} lists {catalogue.shown(candidates[twice[0]])} twice. {fix}")
-        scores = order.scores(sheet)
+        scores, given_ranks = order.read(sheet, query_of(pairs))
         positions = _positions(pairs, scores)
-        rows = _first_rows(pairs, positions, catalogue.products.keys, depth)
+        rows = _first_rows(pairs, positions, given_ranks, catalogue.products.keys, depth)
         ranks = places_in_groups(query_of(pairs[rows]))
-        tied = np.flatnonzero((np.diff(positions[rows]) == 0) & (ranks[:-1] < depth))
+        ties = np.diff(positions[rows]) == 0
+        if given_ranks is not None:
+            ties &= ~(np.diff(given_ranks[rows]) > 0)
+        if (
+            len(rows) == len(pairs)
+            and ranks.any()
+            and (ties & (scores[rows[1:]] == scores[rows[:-1]]))[ranks[1:] > 0].all()
+        ):
+            fix = "A TREC run's rank field is ignored, as in trec_eval: write minus the rank as the score."
+            raise AutorelError(
+                f"{sheet.file.name} gives all results of each query the same score, so it has no order. "
+                + (fix if sheet.trec else "Name the column that orders them with score= or rank=.")
+            )
+        tied = np.flatnonzero(ties & (ranks[:-1] < depth))
         rounded = ~np.isclose(scores[rows[tied]], scores[rows[tied + 1]], rtol=ROUNDING, atol=0)
         return cls(name, candidates, pairs[rows[ranks < depth]], ranks[ranks < depth], int(rounded.sum()))
 
@@ -82,15 +127,21 @@ def _positions(pairs: np.ndarray, scores: np.ndarray) -> np.ndarray:
     return query_of(pairs) << 32 | np.where(bits >> 31, bits, 0x7FFFFFFF - bits)
 
 
-def _first_rows(pairs: np.ndarray, positions: np.ndarray, products: pa.Array, depth: int) -> np.ndarray:
-    """The rows that reach or tie with a query's first ``depth``, in order. Ties go by product id, descending."""
+def _first_rows(
+    pairs: np.ndarray, positions: np.ndarray, ranks: np.ndarray | None, products: pa.Array, depth: int
+) -> np.ndarray:
+    """The rows that reach or tie with a query's first ``depth``, in order. Ties go by rank, then by falling id."""
     queries = query_of(pairs)
     sizes = np.bincount(queries)
     last = np.sort(positions)[np.cumsum(sizes) - sizes + np.minimum(sizes, depth) - 1]
     # Comparing ids is the slow part, so only results that can make the cut get that far.
     near = np.flatnonzero(positions <= last[queries])
     table = pa.table({"position": positions[near], "id": products.take(product_of(pairs[near]))})
-    return near[pc.sort_indices(table, [("position", "ascending"), ("id", "descending")]).to_numpy()]
+    keys = [("position", "ascending"), ("id", "descending")]
+    if ranks is not None:
+        table = table.append_column("rank", pa.array(ranks[near]))
+        keys.insert(1, ("rank", "ascending"))
+    return near[pc.sort_indices(table, keys).to_numpy()]
 
 
 def run_names(files: Sequence[File]) -> list[str]:

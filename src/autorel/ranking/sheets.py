@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from autorel.data.cells import texts
+from autorel.data.cells import EXACT_IN_A_FLOAT, texts
 from autorel.data.columns import Columns, find_column, has_columns
 from autorel.data.files import File
 from autorel.data.reading import concatenate, read_batches
 from autorel.data.titles import require_varied_titles
 from autorel.errors import AutorelError
-from autorel.ranking.trec import Layout, read_trec
+from autorel.ranking.trec import RUN, Layout, read_trec
 
 USUAL = Columns()
 
@@ -39,6 +40,7 @@ class Sheet:
     table: pa.Table
     columns: Columns
     trec: bool = False
+    is_run: bool = False
 
     def __len__(self) -> int:
         return len(self.table)
@@ -58,7 +60,31 @@ class Sheet:
         return pa.chunked_array([texts(column)], pa.string())
 
     def ids(self, side: Side) -> pa.ChunkedArray:
-        return self.strings(self.columns.names(side.id)[0])
+        """The ids without outer spaces, and without the ``.0`` that they all gain in a column of floats."""
+        name = self.columns.names(side.id)[0]
+        ids = self.strings(name)
+        if not self.trec:
+            ids = pc.utf8_trim_whitespace(ids)
+            self._refuse_rounded_ids(name, ids)
+        # The first rows settle it for most files, which spares a pass over millions of ids.
+        if all(pc.all(pc.match_substring_regex(part, r"^(-?\d+\.0)?$")).as_py() for part in (ids[:100], ids)):
+            return pc.utf8_slice_codeunits(ids, 0, -2)
+        return ids
+
+    def _refuse_rounded_ids(self, name: str, ids: pa.ChunkedArray) -> None:
+        """A long id that was stored as a float has lost its last digits, and may now equal another."""
+        column = find_column(self.table, name)
+        assert column is not None
+        if pa.types.is_floating(column.type):
+            exact = EXACT_IN_A_FLOAT if column.type == pa.float64() else 2**24
+            rounded = pc.greater(pc.abs(column.cast(pa.float64())), float(exact))
+        else:
+            rounded = pc.match_substring_regex(ids, r"^\d(\.\d+)?[eE]\+\d+$")
+        if (row := pc.index(rounded, True).as_py()) >= 0:
+            raise AutorelError(
+                f"{self.place(row)}: the {name} {ids[row].as_py()} was stored as a number and has lost digits. "
+                "Save the file again with that column as text."
+            )
 
     def text(self, side: Side, rows: np.ndarray | None = None) -> list[str]:
         """The cleaned text of all rows, or of some."""
@@ -74,7 +100,7 @@ def read_sheet(
 ) -> Sheet:
     """Read a table that has an id or a text for each of the ``sides``, or a TREC file of this ``layout``."""
     if layout and (table := read_trec(file, layout, encoding)) is not None:
-        sheet = Sheet(file, table, USUAL, trec=True)
+        sheet = Sheet(file, table, USUAL, trec=True, is_run=layout is RUN)
     else:
         needs = [
             {own.names(role)[0]: f"columns.{role}" for role in (side.id, side.text) for own in (columns, USUAL)}
@@ -83,7 +109,7 @@ def read_sheet(
         table = concatenate(list(read_batches(file, needs, encoding)))
         names = asdict(columns).items()
         own = {role: name for role, name in names if has_columns(table.column_names, columns.needs(role))}
-        sheet = Sheet(file, table, Columns(**own))
+        sheet = Sheet(file, table, Columns(**own), is_run=layout is RUN)
         for side in sides:
             if not sheet.has(side.id) and not sheet.has(side.text):
                 raise AutorelError(f"{file.name} lacks one of the columns {columns.names(side.text)}. Add it.")

@@ -1,9 +1,11 @@
 """TREC runs and qrels: fields between white space, with no header."""
 
 import gzip
+import io
 import zlib
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,7 +13,7 @@ import pyarrow.csv as csv
 
 from autorel.data.files import FORMATS, File
 from autorel.data.grades import parse_label
-from autorel.data.limits import MAX_ROW
+from autorel.data.limits import MAX_ROW, too_long
 from autorel.errors import AutorelError
 
 BLOCK_BYTES = 1 << 22
@@ -71,15 +73,28 @@ def _read_regular(file: File, layout: Layout, encoding: str) -> pa.Table:
     if file.local and not file.gzipped:  # Arrow's threads then never wait for Python.
         with pa.OSFile(str(file.local)) as native:
             return csv.read_csv(native, *options)
+    content = pa.BufferOutputStream()
     with file.open() as stream:
-        return csv.read_csv(pa.BufferReader(stream.read()), *options)
+        while block := stream.read(BLOCK_BYTES):
+            if len(block) == BLOCK_BYTES and b"\n" not in block:
+                raise pa.ArrowInvalid("A line is longer than a block.")  # As Arrow would, but before reading it all.
+            content.write(block)
+    return csv.read_csv(pa.BufferReader(content.getvalue()), *options)
+
+
+def _blocks(stream: IO[str]) -> Iterator[list[str]]:
+    """Some lines at a time. One over the limit is cut short, but stays over it."""
+    while text := stream.read(BLOCK_BYTES):
+        yield io.StringIO(text + stream.readline(MAX_ROW + 1), newline="").readlines()
 
 
 def _read_any(file: File, layout: Layout, encoding: str) -> pa.Table:
     """Any spacing, and errors that name their line."""
     tables, done = [pa.schema(layout.kept).empty_table()], 0
     with file.open_text(encoding) as stream:
-        while block := stream.readlines(BLOCK_BYTES):
+        for block in _blocks(stream):
+            if len(longest := max(block, key=len)) > MAX_ROW:
+                raise too_long(f"{file.name}, line {done + block.index(longest) + 1}")
             lines = pc.ascii_trim_whitespace(pa.array(block))
             fields = pc.ascii_split_whitespace(lines.filter(pc.not_equal(lines, "")))
             if pc.any(pc.not_equal(pc.list_value_length(fields), len(layout.fields))).as_py():
