@@ -91,7 +91,7 @@ AVERAGED = (
 def refuse_strays(counts: Mapping[float, int], source: str, gap: int) -> None:
     """Refuse a number that is a slip or a code, such as 99 for "unsure", given how often each label occurs.
 
-    In any file, that is a number far beyond the grades that run 0, 1, 2 …, if it is rare or all nines. In over 50
+    In any file, that is a number far beyond the grades that run 0, 1, 2 …, if it is rare or a code like 99. In over 50
     labels, it is also a rare number that lies ``gap`` or more from every other.
     """
     total, numbers = sum(counts.values()), sorted(counts)
@@ -99,9 +99,11 @@ def refuse_strays(counts: Mapping[float, int], source: str, gap: int) -> None:
     runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
     main = max(runs, key=lambda run: (len(run) > 1, sum(counts[number] for number in run)))
     far = [number for number in numbers if not main[0] - FAR_GAP < number < main[-1] + FAR_GAP]
-    strays = []
-    if len(main) > 1 and all(number in rare or set(f"{abs(number):.0f}") == {"9"} for number in far):
-        strays = far if 2 * sum(counts[number] for number in far) < total else []
+    # Grades such as 0, 1, 3, 7, 15 spread out on purpose, and their highest may well be rare.
+    even = len(main) + len(far) == len(numbers) and 2 * sum(counts[number] for number in far) < total
+    strays = [
+        number for number in far if len(main) > 1 and (abs(number) in (99, 999, 9999) or (even and rare >= set(far)))
+    ]
     if total > 50 and 2 < len(numbers) <= MOST_GRADES:
         strays += [number for number in sorted(rare) if sum(abs(number - other) < gap for other in numbers) == 1]
     if strays:

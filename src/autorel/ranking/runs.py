@@ -34,7 +34,7 @@ class Order:
         name, is_score = next(((n, is_score) for n, is_score in choices if n and sheet.holds(n)), (None, False))
         if name is None:
             raise AutorelError(f"{sheet.file.name} has no column 'score' or 'rank'. Name yours with score= or rank=.")
-        values = _numbers(sheet, name)
+        values = _numbers(sheet, name) if is_score else _ranks(sheet, name)
         if len(empty := np.flatnonzero(np.isnan(values))):
             raise AutorelError(f"{sheet.place(empty[0])} has no {name}. Give it one, or remove the row.")
         if not is_score:
@@ -42,7 +42,7 @@ class Order:
         ranks, rank_name = None, self.rank if self.rank and sheet.holds(self.rank) else "rank"
         if sheet.holds(rank_name):
             with suppress(AutorelError):  # Beside scores, a column 'rank' that holds no numbers means something else.
-                ranks = _numbers(sheet, rank_name)
+                ranks = _ranks(sheet, rank_name)
         if ranks is not None and name != self.score and _is_distance(sheet, queries, values, ranks):
             say(f"{sheet.file.name}: the score rises with the rank, as a distance does, so the rank sets the order.")
             return -ranks, ranks
@@ -51,6 +51,14 @@ class Order:
 
 def _numbers(sheet: Sheet, name: str) -> np.ndarray:
     return to_numbers(find_column(sheet.table, name), f"{sheet.file.name}: the column {name!r}")
+
+
+def _ranks(sheet: Sheet, name: str) -> np.ndarray:
+    """Ranks are whole, so among whole numbers 1,000 is a thousand and not a decimal."""
+    cells = pc.utf8_trim_whitespace(sheet.strings(name))
+    if pc.all(pc.match_substring_regex(cells, r"^(\d+|[1-9]\d{0,2}(,\d{3})+)$")).as_py():
+        return pc.replace_substring(cells, ",", "").cast(pa.float64()).to_numpy()
+    return _numbers(sheet, name)
 
 
 def _is_distance(sheet: Sheet, queries: np.ndarray, scores: np.ndarray, ranks: np.ndarray) -> bool:
