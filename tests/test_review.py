@@ -90,9 +90,9 @@ def send(review):
 
 
 def test_the_least_confident_pairs_that_no_person_graded_come_first(send, workdir):
-    known = own_labels(workdir).table.slice(0, 1).to_pylist()[0]
+    known = own_labels(workdir).rows("train").slice(0, 1).to_pylist()[0]
     rows = graded(
-        query=["a", "a", "a", "a", "a", known["query"]],
+        query=[known["query"]] * 6,
         title=["failed", "twice", "twice", "by a person", "", known["title"]],
         grade=[None, "Exact", "Exact", "Exact", None, "Exact"],
         confidence=[None, 0.1, 0.1, 0.0, None, 0.0],
@@ -100,6 +100,7 @@ def test_the_least_confident_pairs_that_no_person_graded_come_first(send, workdi
     )
     send("queue.csv", "size=10")
     things = sorted((title for title in rows if title.startswith("thing")), key=lambda title: rows[title]["confidence"])
+    things = [title for title in things if assign_splits([rows[title]["query"]], None)[0] == 0]
     assert [row["title"] for row in read("queue.csv")] == ["failed", "twice", *things[:8]]
     assert [row["grade"] for row in read("queue.csv")] == ["", "Exact", *(rows[title]["grade"] for title in things[:8])]
 
@@ -173,6 +174,15 @@ def test_an_audit_says_whether_the_target_holds(send, review, workdir, goal, ver
     assert verdict in printed
 
 
+@pytest.mark.parametrize(("kept", "verdict"), [(slice(0, 150), "still holds"), (slice(0, 300, 2), "cannot tell")])
+def test_an_audit_may_stop_early_but_not_skip_its_way_to_a_pass(send, review, workdir, kept, verdict):
+    rows = graded()
+    set_target(workdir, Target(accuracy=0.8))
+    send("audit.csv", "pick=random", "size=300")
+    write([row | {"label": rows[row["title"]]["grade"]} for row in read("audit.csv")[kept]], "audit.csv")
+    assert verdict in review("filled=audit.csv")
+
+
 def test_a_drop_is_counted_from_the_best_single_stage(send, review, workdir):
     graded()
     set_target(workdir, Target(max_drop=0.05))
@@ -214,7 +224,7 @@ def test_a_file_counts_once_and_a_correction_replaces_its_grade(send, review, wo
     assert "4 pairs have no grade yet" in review("filled=[audit.csv,copy.csv]")
     assert "0 new, 0 changed" in review("filled=audit.csv")
     write([row | {"label": " close "} for row in rows[5:]], "rest.csv")
-    assert "4 new, 1 changed" in review("filled=rest.csv")
+    assert "4 new, 1 changed" in review("filled=rest.csv", "rater=audit")
     assert [(row["label"], len(row["ratings"])) for row in returned(workdir)] == [("Exact", 1)] * 5 + [("Close", 1)] * 5
 
 
@@ -230,6 +240,7 @@ def test_only_an_audit_joins_the_held_out_rows(send, review, workdir, pick):
     splits = dict(zip(rows, assign_splits([row["query"] for row in rows.values()], None), strict=True))
     expected = {title: SPLITS[split] for title, split in splits.items() if pick == "random" or split == 0}
     assert {row["title"]: row["split"] for row in added} == expected
+    assert len(added) == len(read("queue.csv"))  # No grade was asked for in vain.
     assert len(added) == len(expected) and {row["label"] for row in added} == {GRADES.index("Close")}
 
 
@@ -321,6 +332,33 @@ def test_a_queue_survives_libreoffice(send, review, workdir, tmp_path):
         assert {(row["query"], row["title"], row["product_id"], row["query_id"]) for row in back} == expected
 
 
+@pytest.mark.parametrize(
+    ("grades", "keys"),
+    [("0,1,2,3", "0123"), ("1,2,3", "123"), ("-1,0,0.5,1,10", "q0w1e"), ("Bad,Good", [None, None])],
+)
+def test_a_digit_in_label_studio_gives_the_grade_of_that_number(autorel, grades, keys):
+    write([{"query": "sofa", "title": "Red sofa"}], "pairs.csv")
+    autorel("review", "input=pairs.csv", "output=tasks.json", f"grades=[{grades}]")
+    assert [each.get("hotkey") for each in ElementTree.parse("tasks.labelling.xml").iter("Choice")] == list(keys)
+
+
+def test_an_edited_labelling_config_is_not_overwritten(refusal, workdir):
+    graded()
+    Path("tasks.labelling.xml").write_text("<View/>")
+    assert "another labelling config" in refusal(
+        "review", f"workdir={workdir}", "input=graded.parquet", "output=tasks.json"
+    )
+    assert Path("tasks.labelling.xml").read_text() == "<View/>"
+
+
+def test_formulas_in_a_queue_are_guarded_and_counted(send):
+    graded(3, 1, title=["=1+1", "a;=2", "-5"])
+    assert "Guarded 2 cells" in send("queue.csv", "pick=random")
+    assert {row["title"] for row in read("queue.csv")} == {"'=1+1", "a;'=2", "-5"}
+    send("exact.csv", "pick=random", "verbatim=true")
+    assert {row["title"] for row in read("exact.csv")} == {"=1+1", "a;=2", "-5"}
+
+
 def test_a_queue_is_never_overwritten(send, refusal, workdir):
     graded()
     send("queue.csv")
@@ -370,11 +408,14 @@ def test_ignored_labels_are_left_out(send, review, workdir):
         ("input=graded.parquet output=q.csv encoding=cp1252", "no effect"),
         ("input=graded.parquet output=q.csv columns.product_id=sku", "no effect"),
         ("input=graded.parquet output=q.csv size=300", "'Superb' is not one of the grades"),
+        ("input=graded.parquet output=q.csv rater=ann", "no effect"),
+        ("input=graded.parquet output=q.xlsx verbatim=true", "no effect"),
+        ("input=graded.parquet output=work/reviewed/q.parquet", "keeps reviewed for itself"),
         ("filled=graded.parquet size=5", "no effect"),
         ("filled=graded.parquet", "no column 'review_id'"),
     ],
 )
 def test_bad_arguments_are_refused(refusal, workdir, arguments, message):
-    graded(grade=["Superb" if "Superb" in message else "Exact"])
+    graded(grade=["Superb" if "Superb" in message else "Exact"] * 300)
     assert message in refusal("review", f"workdir={workdir}", *arguments.split())
     assert not Path("q.csv").exists()

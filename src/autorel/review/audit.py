@@ -7,13 +7,14 @@ import numpy as np
 from autorel.data.splits import FEWEST_QUERIES
 from autorel.data.text import query_groups
 from autorel.review.filled import Filled
-from autorel.review.queues import About, Pick
+from autorel.review.queues import UNJUDGED, About, Pick
 from autorel.review.returned import medians
 from autorel.routing.guarantee import lower_bound
 from autorel.stats import Estimate, resampled_mean
 from autorel.store.workdir import Workdir
 
 LEVEL = 0.9
+SKIPPED = "This audit cannot tell: its verdict rests on the pairs that people skipped being right. Have them graded."
 
 
 def about_cascade(workdir: Workdir, pick: Pick) -> About:
@@ -46,15 +47,11 @@ class Audit:
 
 
 def measure(right: np.ndarray, groups: np.ndarray, goal: float) -> Audit:
-    """Resampling queries gives no width to a sample with no mistakes, and too little to one of few queries.
-
-    So the interval is widened to the bound with which targets are certified.
-    """
-    resampled = resampled_mean(right, groups, LEVEL)
-    above, below = (lower_bound(values, groups, (1 - LEVEL) / 2) for values in (right, 1 - right))
-    low, high = max(min(resampled.low, above.low), 0), min(max(resampled.high, 1 - below.low), 1)
+    """``right`` marks the model's grades that people agreed with, and ``groups`` numbers their queries."""
+    right = right.astype(bool)
+    above = lower_bound(right, groups, (1 - LEVEL) / 2)
     more = above.more_queries(goal) if above.queries >= FEWEST_QUERIES else None
-    return Audit(Estimate(resampled.value, low, high), len(right), above.queries, more)
+    return Audit(resampled_mean(right, groups, LEVEL), len(right), above.queries, more)
 
 
 def findings(filled: Filled, cascade: str | None) -> list[str]:
@@ -64,6 +61,8 @@ def findings(filled: Filled, cascade: str | None) -> list[str]:
     table = queue.rows.take(rows)
     weights = table["weight"].to_numpy() * table["by_model"].to_numpy()
     right = np.repeat(1.0 * (table["grade"].to_numpy() == labels), weights)
+    if about.pick == UNJUDGED:
+        return ["The grades count in the next fit."]
     if about.pick == "uncertain":
         return [
             f"People changed {int((1 - right).sum()):,} of the model's {len(right):,} grades. These pairs were picked "
@@ -76,13 +75,26 @@ def findings(filled: Filled, cascade: str | None) -> list[str]:
         lines += [
             f"The accuracy is {value:.3f} ({LEVEL:.0%} interval {low:.3f} to {high:.3f}), "
             f"from {audit.pairs:,} pairs of {audit.queries:,} queries.",
-            _verdict(audit, about),
+            _verdict(audit, about) if _stands(audit, filled) else SKIPPED,
         ]
     if blank := len(queue.rows) - len(rows):
-        lines.append(f"{blank:,} pairs have no grade yet. If people passed over the hard ones, the accuracy is lower.")
+        lines.append(f"{blank:,} pairs have no grade yet.")
     if cascade != about.cascade:
         lines.append("The cascade has changed since this queue was written, and these figures are the earlier one's.")
     return [*lines, "The grades count in the next fit."]
+
+
+def _stands(audit: Audit, filled: Filled) -> bool:
+    """People skip hard pairs, so a goal must also hold with those counted wrong. Stopping early skips nothing."""
+    goal, (rows, labels) = filled.queue.about.goal, medians(filled)
+    if not audit.holds(goal):
+        return True
+    table = filled.queue.rows.slice(0, rows[-1] + 1)
+    right = np.zeros(len(table), bool)
+    right[rows] = table["grade"].to_numpy()[rows] == labels
+    weights = table["weight"].to_numpy() * table["by_model"].to_numpy()
+    groups = query_groups(table["query"].to_pylist())
+    return bool(measure(np.repeat(right, weights), np.repeat(groups, weights), goal).holds(goal))
 
 
 def _verdict(audit: Audit, about: About) -> str:

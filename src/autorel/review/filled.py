@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import PurePosixPath
 
 import pyarrow as pa
 
@@ -21,43 +23,73 @@ from autorel.review.studio import exported_labels
 from autorel.store.workdir import Workdir
 
 
+@dataclass
+class Response:
+    """One rater's grades for a queue: ``places`` on the scale by row, from a file in ``folder``.
+
+    The folder is empty unless the rater is named after the file.
+    """
+
+    rater: str
+    folder: str = ""
+    places: dict[int, list[int]] = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
 class Filled:
-    """``ratings`` has the places on the scale that people gave to some of the queue's rows."""
+    """A queue with the grades that people gave to some of its rows."""
 
     queue: Queue
-    ratings: dict[int, list[int]] = field(default_factory=dict)
+    responses: list[Response] = field(default_factory=list)
+
+    @cached_property
+    def ratings(self) -> dict[int, list[int]]:
+        """Everyone's places on the scale, by row."""
+        ratings = defaultdict(list)
+        for response in self.responses:
+            for row, places in response.places.items():
+                ratings[row] += places
+        return {row: sorted(places) for row, places in ratings.items()}
 
 
-def read_filled(files: Sequence[File], workdir: Workdir, ignore: Sequence[str], encoding: str) -> list[Filled]:
+def read_filled(
+    files: Sequence[File], workdir: Workdir, ignore: Sequence[str], encoding: str, rater: str | None = None
+) -> list[Filled]:
+    """Grades are ``rater``'s if one is given, else those of Label Studio's users, else go by their file's name."""
     register, ignored = Register(workdir), {parse_label(label) for label in ignore}
     found: dict[str, Filled] = {}
-    for file in {file.digest(): file for file in files}.values():  # A copy of a file is no second opinion.
-        given = [(id, label) for id, label in _labels(file, encoding, register) if label.strip()]
+    distinct: dict[str, File] = {}
+    for file in files:  # A copy of a file is no second opinion.
+        distinct.setdefault(file.digest(), file)
+    for file in distinct.values():
+        given = [entry for entry in _labels(file, encoding, register) if entry[1].strip()]
         if not given:
             raise AutorelError(f"{file.name} has no grades yet. People put theirs under {LABEL!r}.")
-        kept = [(id, label) for id, label in given if parse_label(label) not in ignored]
+        kept = [entry for entry in given if parse_label(entry[1]) not in ignored]
         if len(kept) < len(given):
             say(f"Left out {len(given) - len(kept):,} ignored labels of {file.name}.")
-        by_queue = defaultdict(list)
-        for id, label in kept:
+        groups = defaultdict(list)
+        for id, label, user in kept:
             queue, row = register.require(id, file.name)
             found.setdefault(queue.name, Filled(queue))
-            by_queue[queue.name].append((row, id, label))
-        for name, entries in by_queue.items():
-            _add(found[name], entries, file.name)
+            groups[queue.name, rater or user].append((row, id, label))
+        for (name, who), entries in groups.items():
+            response = Response(who) if who else Response(file.plain_name.stem, str(PurePosixPath(file.path).parent))
+            _add(response, found[name].queue, entries, file.name)
+            found[name].responses.append(response)
     return list(found.values())
 
 
-def _add(filled: Filled, entries: list[tuple[int, str, str]], source: str) -> None:
+def _add(response: Response, queue: Queue, entries: list[tuple[int, str, str]], source: str) -> None:
     rows, ids, labels = zip(*entries, strict=True)
     fix = "Correct it, or leave it out with ignore=[…]."
-    places = places_of(labels, filled.queue.scale, lambda at: f"{source}, {ID} {ids[at]}", fix)
+    places = places_of(labels, queue.scale, lambda at: f"{source}, {ID} {ids[at]}", fix)
     for row, place in zip(rows, places, strict=True):
-        filled.ratings.setdefault(row, []).append(place)
+        response.places.setdefault(row, []).append(place)
 
 
-def _labels(file: File, encoding: str, register: Register) -> list[tuple[str, str]]:
+def _labels(file: File, encoding: str, register: Register) -> list[tuple[str, str, str]]:
+    """Each row's id, label and rater, if the file names one."""
     if file.format in ("json", "jsonl"):
         records = list(json_records(file, encoding))
         if any("data" in record for record in records):
@@ -65,7 +97,7 @@ def _labels(file: File, encoding: str, register: Register) -> list[tuple[str, st
     table = concatenate(list(read_batches(file, [{ID: ""}, {LABEL: ""}], encoding)))
     ids = texts(find_column(table, ID))
     _refuse_slipped_ids(table, ids, register, file.name)
-    return list(zip(ids, texts(find_column(table, LABEL)), strict=True))
+    return [(id, label, "") for id, label in zip(ids, texts(find_column(table, LABEL)), strict=True)]
 
 
 def _refuse_slipped_ids(table: pa.Table, ids: list[str], register: Register, source: str) -> None:

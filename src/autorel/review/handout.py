@@ -1,6 +1,5 @@
 """A queue as the file that people fill in."""
 
-import csv
 import io
 import re
 
@@ -8,13 +7,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from autorel.data.files import File
-from autorel.data.text import as_text
-from autorel.data.writing import creating, output_format, write_table
+from autorel.data.formulas import GuardingWriter
+from autorel.data.writing import check_writable, creating, output_format, write_table
 from autorel.errors import AutorelError
 from autorel.review import studio
 from autorel.review.queues import LABEL, Queue
-
-FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+from autorel.store.workdir import refuse_workdir_file
 
 
 def config_of(output: str) -> str | None:
@@ -24,38 +22,34 @@ def config_of(output: str) -> str | None:
 
 def require_new(output: str) -> None:
     output_format(output)
+    refuse_workdir_file(output)
     file = File.at(output)
     if file.system.exists(file.path):
         raise AutorelError(f"{output} exists, and people may have filled it in. Choose another output=, or remove it.")
+    check_writable(output)
 
 
-def write_queue(queue: Queue, output: str) -> None:
+def write_queue(queue: Queue, output: str, guard: bool = True) -> int:
+    """Returns how many cells were guarded against running in a spreadsheet."""
     require_new(output)
     if config := config_of(output):
-        for name, content in ((output, studio.tasks(queue)), (config, studio.labelling_config(queue))):
+        labelling, file = studio.labelling_config(queue), File.at(config)
+        if file.system.exists(file.path) and file.system.cat_file(file.path) != labelling:
+            raise AutorelError(f"{config} exists, and is another labelling config. Choose another output=, or move it.")
+        for name, content in ((output, studio.tasks(queue)), (config, labelling)):
             with creating(name) as stream:
                 stream.write(content)
-        return
+        return 0
     table = queue.texts.append_column(LABEL, pa.nulls(len(queue.rows), pa.string()))
     if queue.about.pick == "uncertain":
         table = table.append_column("grade", queue.scale.decode(queue.rows["grade"].to_numpy()))
         table = table.append_column("confidence", pc.round(queue.rows["confidence"], 3))
-    if (format := output_format(output)) in ("csv", "tsv"):
-        _write_guarded(table, output, "," if format == "csv" else "\t")
-    else:
-        write_table(table, output)
-
-
-def guarded(value: object) -> str:
-    """A cell that no spreadsheet will run."""
-    return f"'{value}" if isinstance(value, str) and FORMULA.match(value) else as_text(value)
-
-
-def _write_guarded(table: pa.Table, output: str, separator: str) -> None:
-    text = io.StringIO()
-    # All in quotes, or a spreadsheet that also splits at semicolons would find a formula in "a;=b".
-    writer = csv.writer(text, delimiter=separator, quoting=csv.QUOTE_ALL)
-    writer.writerow(table.column_names)
-    writer.writerows(map(guarded, row.values()) for row in table.to_pylist())
+    if (format := output_format(output)) not in ("csv", "tsv"):
+        return write_table(table, output)
+    writer = GuardingWriter(text := io.StringIO(), "," if format == "csv" else "\t")
+    writer.write_header(table.column_names)
+    for row in table.to_pylist():
+        (writer.write_row if guard else writer.plain.writerow)(list(row.values()))
     with creating(output) as stream:
         stream.write(text.getvalue().encode("utf-8-sig"))  # Excel reads UTF-8 only after a byte order mark.
+    return writer.count

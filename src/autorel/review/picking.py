@@ -3,7 +3,7 @@
 Each row draws a priority and belongs to a unit (its pair, itself or its query). The first units by priority win.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,10 +12,11 @@ import pyarrow as pa
 
 from autorel.console import progress
 from autorel.data.cells import texts, to_numbers
-from autorel.data.columns import Columns, find_column
+from autorel.data.columns import Columns, find_column, has_columns
 from autorel.data.files import File
 from autorel.data.grades import Scale
 from autorel.data.reading import read_batches
+from autorel.data.splits import TRAIN, assign_splits
 from autorel.data.text import pair_key, query_hashes
 from autorel.errors import AutorelError
 from autorel.review.labels import places_of
@@ -24,6 +25,7 @@ from autorel.store.workdir import HUMAN
 
 IDS = ("query_id", "product_id")
 TIE_BREAK = 1e-9
+USUAL = Columns()
 
 
 class Row(NamedTuple):
@@ -44,19 +46,30 @@ class Drawn(NamedTuple):
 
 @dataclass
 class Picker:
-    """``judged`` holds the keys of pairs that people have graded, and ``trained`` the hashes of training queries."""
+    """``judged`` holds the keys of pairs that people have graded, and ``trained`` the hashes of training queries.
+
+    ``splits`` has the split of each labelled query. ``named`` has the roles whose column the command named, which
+    never fall back on the usual name. ``choose`` sets ``graded_`` if the input has a model's grades.
+    """
 
     pick: Pick
     size: int
     seed: int
     scale: Scale
     columns: Columns
+    named: Collection[str] = ()
     judged: Collection[bytes] = frozenset()
     trained: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
+    splits: Mapping[str, str] = field(default_factory=dict)
+    graded_: bool = field(default=False, init=False)
 
     def choose(self, files: Sequence[File], encoding: str) -> pa.Table:
         """The rows of a ``Queue``: the least confident first, or in random order."""
-        needs = [*self.columns.needs("query", "title"), {"grade": ""}, {"confidence": ""}]
+        # compare writes the usual column names, whatever the labelled data's are.
+        needs = [
+            {own.names(name)[0]: f"columns.{text}" for name in (text, id) for own in (self.columns, USUAL)}
+            for text, id in zip(("query", "title"), IDS, strict=True)
+        ]
         rng, bar, read = np.random.default_rng(self.seed), np.inf, 0
         kept: dict[object, tuple[float, dict[Row, None]]] = {}
         with progress("Reading", None) as update:
@@ -76,16 +89,25 @@ class Picker:
         return _table([row for rows in shuffled for row in rows])
 
     def _drawn(self, batch: pa.Table, source: str, first: int, rng: np.random.Generator, bar: float) -> Iterator[Drawn]:
-        confidences = to_numbers(find_column(batch, "confidence"), f"{source}, column confidence")
+        columns, stated = self._columns(batch, source), find_column(batch, "confidence")
+        graded = find_column(batch, "grade") is not None
+        if graded and stated is None and self.pick == "uncertain":
+            raise AutorelError(f"{source} has grades but no column 'confidence'. Give what annotate or compare wrote.")
+        self.graded_ |= graded
+        blank = np.full(len(batch), np.nan)
+        confidences = blank if stated is None else to_numbers(stated, f"{source}, column confidence")
         if self.pick == "queries":
-            hashes = query_hashes(self.columns.text(batch, "query") or [])
+            hashes = query_hashes(columns.text(batch, "query") or [])
             priorities = np.where(np.isin(hashes, self.trained), np.nan, self._scrambled(hashes))
         elif self.pick == "random":
             priorities = rng.random(len(batch))
         else:  # A pair that no stage could grade needs a person most.
             priorities = np.nan_to_num(confidences, nan=-1) + TIE_BREAK * rng.random(len(batch))
         taken = np.flatnonzero(priorities <= bar)
-        for place, row in zip(taken.tolist(), self._rows(batch.take(taken), confidences[taken], source), strict=True):
+        if self.pick == "uncertain" and graded:
+            taken = taken[self._would_train(columns.text(batch.take(taken), "query") or [])]
+        rows = self._rows(batch.take(taken), columns, confidences[taken], source)
+        for place, row in zip(taken.tolist(), rows, strict=True):
             pair = pair_key(row.query, row.title) if row.query and row.title else None
             by_person = row.grade >= 0 and not row.by_model
             if self.pick == "queries" and row.query:
@@ -93,27 +115,51 @@ class Picker:
             elif self.pick == "random" and pair and row.by_model:
                 yield Drawn(priorities[place], first + place, row)
             elif self.pick == "uncertain" and pair and not by_person and pair not in self.judged:
-                yield Drawn(priorities[place], pair, row)
+                # A comparison needs each unjudged pair of ids, though two may share their text.
+                yield Drawn(priorities[place], pair if graded else row, row)
+
+    def _columns(self, table: pa.Table, source: str) -> Columns:
+        """The user's name for each column, or the usual one where this table lacks it."""
+        found = {role for role in vars(self.columns) if self._has(table, self.columns, role)}
+        columns = Columns(**{role: getattr(self.columns, role) for role in {*found, *self.named}})
+        for role, key in (("query", "queries"), ("title", "products")):
+            if not self._has(table, columns, role):
+                raise AutorelError(
+                    f"{source} has no {role} for people to read. Name its column with columns.{role}=NAME, "
+                    f"or, if compare wrote the file, give compare {key}=FILE."
+                )
+        return columns
+
+    @staticmethod
+    def _has(table: pa.Table, columns: Columns, role: str) -> bool:
+        return has_columns(table.column_names, columns.needs(role))
+
+    def _would_train(self, queries: list[str]) -> np.ndarray:
+        """A mask of the queries whose grades the next fit would train on. Hard pairs of the others go unused."""
+        if not queries:
+            return np.zeros(0, bool)
+        stated = [*self.splits.values(), *[""] * len(queries)]
+        return assign_splits([*self.splits, *queries], stated, carve=False)[len(self.splits) :] == TRAIN
 
     def _scrambled(self, hashes: np.ndarray) -> np.ndarray:
         """A draw for each query that is the same in every batch, and owes nothing to the query's split."""
         salt, multiplier = np.random.default_rng(self.seed).integers(2**64, size=2, dtype=np.uint64)
         return (hashes ^ salt) * (multiplier | np.uint64(1)) / 2.0**64
 
-    def _rows(self, table: pa.Table, confidences: np.ndarray, source: str) -> Iterator[Row]:
+    def _rows(self, table: pa.Table, columns: Columns, confidences: np.ndarray, source: str) -> Iterator[Row]:
         def column(name: str) -> list[str]:
             found = find_column(table, name)
             return [""] * len(table) if found is None else texts(found)
 
         grades = places_of(column("grade"), self.scale, lambda _: source, "Name the workdir= whose cascade graded it.")
         by_model = [grade >= 0 and stage != HUMAN for grade, stage in zip(grades, column("stage"), strict=True)]
-        ids = [column(self.columns.names(role)[0]) for role in IDS]
+        ids = [column(columns.names(role)[0]) for role in IDS]
         sureness = [None if np.isnan(value) else value for value in confidences.tolist()]
-        return map(Row, *ids, *self.columns.pairs(table), grades, sureness, by_model)
+        return map(Row, *ids, *columns.pairs(table), grades, sureness, by_model)
 
 
 WANTED = {
-    "uncertain": "pair that people have not graded",
+    "uncertain": "pair of a training query that people have not graded",
     "random": "pair that the cascade graded",
     "queries": "query that the stages did not train on",
 }

@@ -4,7 +4,7 @@ import hashlib
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Final, Literal
 
 import msgspec
 import pyarrow as pa
@@ -24,12 +24,14 @@ ID_FORM = re.compile(r"(r[0-9a-f]{10})-[0-9]+")
 TEXTS = ("query_id", "product_id", "query", "title")
 
 Pick = Literal["uncertain", "random", "queries"]
+UNJUDGED: Final = "unjudged"
+"""Stands for the pick when no model has graded the input, so that no pair was picked for being hard."""
 
 
 class About(msgspec.Struct):
     """How a queue was picked, and from which cascade: ``goal`` is the accuracy to hold it to, and ``basis`` why."""
 
-    pick: Pick
+    pick: Pick | Literal["unjudged"]
     grades: list[str]
     cascade: str
     goal: float

@@ -1,8 +1,11 @@
 """Grades that came back from people, and how they join the labelled pairs."""
 
+import hashlib
+from collections import Counter
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -11,10 +14,13 @@ from autorel.data.labels import Labelled, labelled_table, merge_ratings
 from autorel.data.splits import TRAIN
 from autorel.data.text import pair_key
 from autorel.data.writing import write_table
-from autorel.review.filled import Filled
+from autorel.review.filled import Filled, Response
 from autorel.review.queues import ID, LABEL, Queue, load_queue
 from autorel.store import documents
 from autorel.store.workdir import Workdir
+
+UNNAMED = "unnamed"
+"""The rater of grades that format 1 stored, which had no names."""
 
 
 def grades_path(workdir: Workdir, queue: Queue) -> Path:
@@ -25,8 +31,14 @@ def stored(workdir: Workdir, queue: Queue) -> Filled:
     if not (path := grades_path(workdir, queue)).exists():
         return Filled(queue)
     table, rows = documents.load_table(path), {id: row for row, id in enumerate(queue.ids)}
-    pairs = zip(table[ID].to_pylist(), table["ratings"].to_pylist(), strict=True)
-    return Filled(queue, {rows[id]: ratings for id, ratings in pairs})
+    folders = msgspec.json.decode((table.schema.metadata or {}).get(b"autorel", b"{}"))
+    responses: dict[str, Response] = {}
+    for record in table.to_pylist():
+        ratings = record["ratings"]
+        for rater, place in zip(record.get("raters", [UNNAMED] * len(ratings)), ratings, strict=True):
+            response = responses.setdefault(rater, Response(rater, folders.get(rater, "")))
+            response.places.setdefault(rows[record[ID]], []).append(place)
+    return Filled(queue, list(responses.values()))
 
 
 def medians(filled: Filled) -> tuple[np.ndarray, np.ndarray]:
@@ -38,21 +50,79 @@ def medians(filled: Filled) -> tuple[np.ndarray, np.ndarray]:
 
 
 def take_back(workdir: Workdir, filled: Filled) -> Filled:
-    """Store a queue's grades over any earlier ones for the same rows, and give all that it has now."""
+    """Store each rater's grades over their own earlier ones for the same rows, and give all that the queue has now."""
     queue = filled.queue
     with workdir.lock("review", "taking grades back"):
         before = stored(workdir, queue).ratings
-        now = Filled(queue, before | {row: sorted(ratings) for row, ratings in filled.ratings.items()})
-        rows, labels = medians(now)
-        table = queue.texts.take(rows).append_column(LABEL, queue.scale.decode(labels))
-        ratings = pa.array([now.ratings[row] for row in rows.tolist()])
-        write_table(table.append_column("ratings", ratings), grades_path(workdir, queue))
+        by_rater = {response.rater: response for response in stored(workdir, queue).responses}
+        for response in filled.responses:
+            rater = _rater_of(response, by_rater)
+            if rater not in by_rater and UNNAMED in by_rater:
+                _claim(response, by_rater[UNNAMED])
+            own = by_rater.setdefault(rater, Response(rater, response.folder))
+            if changed := sum(own.places.get(row, places) != places for row, places in response.places.items()):
+                say(
+                    f"This replaces {changed:,} earlier grades of the rater {rater!r}. If those were someone else's, "
+                    f"bring them back: autorel review filled={_set_aside(workdir, queue, own)} rater=NAME"
+                )
+            own.places |= response.places
+        now = Filled(queue, [response for response in by_rater.values() if response.places])
+        _save(workdir, now)
     changed = sum(before[row] != now.ratings[row] for row in before)
     say(
-        f"{len(rows):,} of the queue's {len(queue.rows):,} pairs have a grade ({len(rows) - len(before):,} new, "
-        f"{changed:,} changed), kept in {grades_path(workdir, queue)}."
+        f"{len(now.ratings):,} of the queue's {len(queue.rows):,} pairs have a grade "
+        f"({len(now.ratings) - len(before):,} new, {changed:,} changed), from "
+        f"{', '.join(response.rater for response in now.responses)}, kept in {grades_path(workdir, queue)}."
     )
     return now
+
+
+def _rater_of(response: Response, by_rater: dict[str, Response]) -> str:
+    """Files of one name in different folders are different people's, unless one is a copy of the other."""
+    for rater in (response.rater, f"{PurePosixPath(response.folder).name}/{response.rater}"):
+        other = by_rater.get(rater)
+        if not other or not other.folder or response.folder in ("", other.folder) or other.places == response.places:
+            return rater
+    return f"{response.folder}/{response.rater}"
+
+
+def _claim(response: Response, unnamed: Response) -> None:
+    """Take a file's grades out of those stored without a name, if they are all there, so that it counts once."""
+    shared = {row: places for row, places in response.places.items() if row in unnamed.places}
+    if all(Counter(places) <= Counter(unnamed.places[row]) for row, places in shared.items()):
+        for row, places in shared.items():
+            if rest := list((Counter(unnamed.places.pop(row)) - Counter(places)).elements()):
+                unnamed.places[row] = rest
+
+
+def _set_aside(workdir: Workdir, queue: Queue, response: Response) -> Path:
+    """Write a rater's grades as a filled queue, which counts for nothing until it is taken back."""
+    ids, names = queue.ids, queue.about.grades
+    rows = [{ID: ids[row], LABEL: names[place]} for row, places in response.places.items() for place in places]
+    path = workdir.reviewed / "replaced" / f"{hashlib.sha256(msgspec.json.encode(rows)).hexdigest()[:10]}.csv"
+    write_table(pa.Table.from_pylist(rows), path)
+    return path
+
+
+def _save(workdir: Workdir, filled: Filled) -> None:
+    queue, (rows, labels) = filled.queue, medians(filled)
+    given = [
+        [(each.rater, place) for each in filled.responses for place in each.places.get(row, [])]
+        for row in rows.tolist()
+    ]
+    table = queue.texts.take(rows).append_column(LABEL, queue.scale.decode(labels))
+    table = table.append_column("ratings", pa.array([[place for _, place in row] for row in given]))
+    table = table.append_column("raters", pa.array([[rater for rater, _ in row] for row in given]))
+    folders = msgspec.json.encode({each.rater: each.folder for each in filled.responses})
+    write_table(table.replace_schema_metadata({"autorel": folders}), grades_path(workdir, queue))
+
+
+def stated_splits(workdir: Workdir) -> dict[str, str]:
+    """The split of each query in the labelled data."""
+    if not workdir.labels.exists():
+        return {}
+    table = documents.load_table(workdir.labels)
+    return dict(zip(table["query"].to_pylist(), table["split"].to_pylist(), strict=True))
 
 
 def judged_pairs(workdir: Workdir) -> set[bytes]:

@@ -1,16 +1,20 @@
 """Label Studio's tasks, labelling config and JSON export."""
 
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Any
 from xml.sax.saxutils import quoteattr
 
 import msgspec
 
+from autorel.data.grades import Scale
 from autorel.data.text import as_text
 from autorel.errors import AutorelError
 from autorel.review.queues import ID, LABEL, Queue
 
 MOST_TASKS, MOST_BYTES = 250_000, 50_000_000
+DIGITS, LETTERS = "0123456789", "qwetasdfgzxcvbyiopjklnm"
+"""The keys that Label Studio itself gives to choices. It keeps some other letters for its own commands."""
 
 
 def tasks(queue: Queue) -> bytes:
@@ -26,13 +30,28 @@ def tasks(queue: Queue) -> bytes:
     return content
 
 
+def hotkeys(scale: Scale) -> list[str]:
+    """Label Studio counts its keys from 1, so on a scale from 0 the key 1 would give the grade 0.
+
+    Here a grade from 0 to 9 has its own digit, and any other number a letter. Named grades count from 1.
+    """
+    if not scale.numbers:
+        return []
+    letters = iter(LETTERS)
+    return [digit if (digit := f"{number:g}") in set(DIGITS) else next(letters, "") for number in scale.numbers]
+
+
 def labelling_config(queue: Queue) -> bytes:
+    choices = [
+        f"    <Choice value={quoteattr(name)}" + (f' hotkey="{key}"/>' if key else "/>")
+        for name, key in zip_longest(queue.about.grades, hotkeys(queue.scale))
+    ]
     lines = [
         "<View>",
         '  <Header value="Query"/><Text name="query" value="$query"/>',
         '  <Header value="Result"/><Text name="title" value="$title"/>',
         f'  <Choices name="{LABEL}" toName="title" choice="single" required="true">',
-        *(f"    <Choice value={quoteattr(name)}/>" for name in queue.about.grades),
+        *choices,
         "  </Choices>",
         "</View>\n",
     ]
@@ -48,6 +67,13 @@ class Result(msgspec.Struct):
 class Annotation(msgspec.Struct):
     result: list[Result] = []
     was_cancelled: bool = False
+    completed_by: Any = None
+
+    @property
+    def rater(self) -> str:
+        """Exports give the user's id, alone or in an object."""
+        user = as_text(self.completed_by.get("id") if isinstance(self.completed_by, dict) else self.completed_by)
+        return user and f"label-studio-{user}"
 
 
 class Task(msgspec.Struct):
@@ -57,8 +83,8 @@ class Task(msgspec.Struct):
     annotations: list[Annotation] = []
 
 
-def exported_labels(records: list[dict[str, Any]], source: str) -> Iterator[tuple[str, str]]:
-    """An id and a label for each annotation that someone finished."""
+def exported_labels(records: list[dict[str, Any]], source: str) -> Iterator[tuple[str, str, str]]:
+    """An id, a label and the rater (if named) for each annotation that someone finished."""
     try:
         exported = msgspec.convert(records, list[Task])
     except msgspec.ValidationError as error:
@@ -73,4 +99,4 @@ def exported_labels(records: list[dict[str, Any]], source: str) -> Iterator[tupl
                 continue
             if len(choices) > 1:
                 raise AutorelError(f"{source}: an annotation of {id} has {len(choices)} choices. Leave it one grade.")
-            yield id, as_text(choices[0])
+            yield id, as_text(choices[0]), annotation.rater
