@@ -20,3 +20,4 @@ depth: null
 device: auto
 workers: null
 max_dollars: null
+verbatim: false  # true leaves cells of causes.csv that a spreadsheet would run.

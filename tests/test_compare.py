@@ -81,8 +81,94 @@ def test_no_verdict_past_five_percent_unjudged(world, autorel, gaps, withheld):
     autorel(*BOTH, "labels=gaps.jsonl")
     assert (metrics()["differences"]["new"]["outcome"] == "withheld") == withheld
     assert len(pq.read_table("out/unjudged.parquet")) == gaps
+    assert ("query length" in Path("out/causes.csv").read_text()) != withheld
     autorel(*BOTH, "labels=graded.parquet")
     assert not Path("out/unjudged.parquet").exists()
+
+
+def save_mixed(human, model, by_people):
+    """People's grades for some pairs in people.csv, and the model's for the rest in model.csv."""
+    save("people.csv", len(human), label=np.where(by_people, NAMES[human], ""))
+    save("model.csv", len(human), grade=np.where(by_people, "", NAMES[model]), stage=["minilm"] * len(human))
+    return "labels=[people.csv,model.csv]"
+
+
+def top_ten(scores):
+    return (-scores).argsort(1).argsort(1) < 10
+
+
+def test_no_verdict_or_cause_while_a_model_graded_more_of_one_run(world, autorel):
+    human, _, scores = world
+    # The model finds everything exact, so it favours the run whose results it graded.
+    labels = save_mixed(human, np.full_like(human, 3), top_ten(scores["old"]))
+    printed = autorel(*BOTH, labels)
+    share = (top_ten(scores["new"]) & ~top_ten(scores["old"])).sum() / 2000
+    assert [run["model_share"] for run in metrics()["runs"].values()] == pytest.approx([0, share])
+    lead, page = metrics()["differences"]["new"], Path("out/report.html").read_text()
+    assert lead["ndcg"]["low"] > 0
+    assert lead["outcome"] == "withheld"
+    assert all(f"{share:.1%}" in text and "is better" not in text for text in (printed, page))
+    assert "query length" not in printed + page + Path("out/causes.csv").read_text()
+
+    autorel(*BOTH, labels, "human=human.csv")
+    assert metrics()["differences"]["new"]["outcome"] == "unclear"
+    assert "query length" not in Path("out/causes.csv").read_text()
+
+
+@pytest.mark.parametrize(("pairs_by_model", "withheld"), [(100, False), (101, True)])
+def test_model_shares_may_differ_by_five_points(world, autorel, pairs_by_model, withheld):
+    human, model, scores = world
+    by_people = np.ones(human.size, bool)
+    by_people[np.flatnonzero(top_ten(scores["new"]) & ~top_ten(scores["old"]))[:pairs_by_model]] = False
+    autorel(*BOTH, save_mixed(human, model, by_people.reshape(human.shape)))
+    assert (metrics()["differences"]["new"]["outcome"] == "withheld") == withheld
+
+
+def test_an_audit_need_not_repeat_peoples_grades_in_the_labels(world, autorel, refusal):
+    human, model, scores = world
+    known = top_ten(scores["old"])
+    labels = save_mixed(human, model, known)
+    autorel(*BOTH, labels, "human=human.csv")
+    whole = metrics()["differences"]["new"]["corrected"]
+    save("holes.csv", 60, label=np.where(known, "", NAMES[human])[:60])
+    autorel(*BOTH, labels, "human=holes.csv")
+    assert metrics()["differences"]["new"]["corrected"] == pytest.approx(whole)
+    save("unmarked.csv", 200, label=NAMES[model])  # Nothing says that people gave these.
+    assert "results unjudged" in refusal(*BOTH, "labels=unmarked.csv", "human=holes.csv")
+
+
+def test_an_audit_of_the_top_k_alone_does_not_shrink_the_ideal_ranking(world, autorel):
+    human, _, scores = world
+    save("perfect.csv", 200, grade=NAMES[human], stage=["minilm"] * 200)
+    save("top.csv", 60, label=np.where(top_ten(scores["new"]), NAMES[human], "")[:60])
+    autorel("compare", "runs=new.run", "labels=perfect.csv", "human=top.csv", "output=out")
+    assert metrics()["runs"]["new"]["corrected"] == pytest.approx(ndcg(human, scores["new"]).mean(), abs=0.005)
+
+
+def test_an_audit_among_the_labels_does_not_hide_the_models_bias(world, autorel):
+    autorel(*BOTH, "labels=graded.parquet", "human=human.csv")
+    expected = metrics()["differences"]["new"]["corrected"]
+    autorel(*BOTH, "labels=[graded.parquet,human.csv]", "human=human.csv")
+    assert metrics()["differences"]["new"]["corrected"] == pytest.approx(expected)
+
+
+def test_an_audit_of_queries_with_holes_does_not_stand_for_those_without(world, autorel):
+    human, model, scores = world
+    human = np.where(np.arange(200)[:, None] < 60, human, 3)
+    autorel(*BOTH, save_mixed(human, model, np.arange(200)[:, None] >= np.full(CANDIDATES, 60)), "human=human.csv")
+    assert metrics()["runs"]["new"]["corrected"] == pytest.approx(ndcg(human, scores["new"]).mean())
+
+
+@pytest.mark.parametrize(("queries", "outcome"), [(2, "unclear"), (5, "unclear"), (50, "better")])
+def test_a_few_queries_that_differ_alike_settle_nothing(autorel, queries, outcome):
+    scores = np.tile(-np.arange(CANDIDATES), (queries, 1))
+    save_runs(old=scores, new=scores[:, [1, 0, *range(2, CANDIDATES)]])
+    save("labels.csv", queries, label=np.tile([1, 2] + [1] * 8 + [0] * 10, (queries, 1)))
+    autorel(*BOTH, "labels=labels.csv")
+    assert metrics()["differences"]["new"]["outcome"] == outcome
+    if queries >= 5:
+        autorel(*BOTH, "labels=labels.csv", "human=labels.csv")
+        assert metrics()["differences"]["new"]["outcome"] == outcome
 
 
 def test_the_correction_agrees_with_ppi_python_and_overturns_a_biased_verdict(world, autorel):
@@ -247,9 +333,10 @@ def test_labels_may_lack_some_grades(autorel, labels, gains, grades):
 def test_scores_that_tie_only_in_32_bits_are_reported(autorel):
     Path("l.qrels").write_text("1 0 a 1\n1 0 b 0\n")
     Path("a.csv").write_text("query_id,product_id,score,rank\n1,a,1700000002,1\n1,b,1700000001,2\n")
+    Path("bare.csv").write_text("query_id,product_id,score\n1,a,1700000002\n1,b,1700000001\n")
     keys = ("compare", "runs=a.csv", "labels=l.qrels", "output=out", "k=1")
-    assert "32-bit" in autorel(*keys)
-    assert metrics()["runs"]["a"]["ndcg"] == 0
+    assert "32-bit" in autorel(*keys, "runs=bare.csv")
+    assert metrics()["runs"]["bare"]["ndcg"] == 0
     assert "32-bit" not in autorel(*keys, "rank=rank")
     assert metrics()["runs"]["a"]["ndcg"] == 1
 
@@ -280,7 +367,6 @@ FILES = {
     "stray.csv": "query_id,product_id,label\n1,a,99\n" + "".join(f"1,{each},{each % 2}\n" for each in range(60)),
     "plain.run.gz": "1 Q0 a 1 2 x\n",
     "half.qrels": "1 0 a 0.5\n1 0 b 0\n",
-    "out/causes.csv": "query_id,product_id,label\n1,a,1\n",
 }
 
 
@@ -306,7 +392,6 @@ FILES = {
         ("runs=plain.run.gz", "is damaged"),
         ("labels=half.qrels", "grades=[0,0.5,1]"),
         ("labels=null", "needs labels="),
-        ("labels=out/causes.csv", "overwrite an input"),
         ("output=a.run", "must be a folder"),
         ("gains=[1]", "a number for each"),
         ("gains=[1,0]", "worst to best"),

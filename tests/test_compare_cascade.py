@@ -87,6 +87,48 @@ def test_queries_that_a_stage_trained_on_are_refused(compare, workdir, refusal):
     assert any("leave out 1 queries" in note for note in compare("human=human.csv", *TEXT)["notes"])
 
 
+def test_labels_that_the_cascade_made_are_never_lost(compare, workdir, refusal):
+    compare(*TEXT)
+    first = pq.read_table("out/labelled.parquet")
+    compare(*TEXT)
+    compare("labels=pairs.csv")
+    assert [pq.read_table(path) for path in Path("out").glob("labelled*")] == [first]
+    compare(*TEXT, "k=2")
+    assert pq.read_table("out/labelled-1.parquet") == first
+    compare(*TEXT, "labels=out/labelled.parquet")
+    assert [len(pq.read_table(f"out/labelled{end}.parquet")) for end in ("", "-2")] == [80, 160]
+
+    write_table(compare.table.slice(0, 6), "one.csv")
+    refusal("compare", f"workdir={workdir}", "runs=a.run", "output=refused", "human=one.csv", *TEXT)
+    assert pq.read_table("refused/labelled.parquet") == first
+
+
+def test_a_work_directorys_report_is_not_overwritten(compare, workdir, refusal):
+    keys = ("compare", "runs=a.run", "labels=pairs.csv", f"output={workdir}/report")
+    assert "keeps report for itself" in refusal(*keys)
+
+
+def test_review_takes_what_compare_wrote_whatever_the_projects_columns(compare, workdir, autorel):
+    project = json.loads((workdir / "project.json").read_text())
+    project["columns"] |= {"query": "search_term", "title": "product_name", "product_id": "sku"}
+    (workdir / "project.json").write_text(json.dumps(project))
+    write_table(compare.table.slice(0, 120), "half.parquet")
+    compare("labels=half.parquet", *TEXT)
+    compare("labels=half.parquet", *TEXT, "annotate=false")
+    review = ("review", f"workdir={workdir}")
+    for pick in ("uncertain", "random", "queries"):
+        autorel(*review, "input=out/labelled.parquet", f"output={pick}.parquet", f"pick={pick}")
+        assert "product_id" in pq.read_schema(f"{pick}.parquet").names
+
+    autorel(*review, "input=out/unjudged.parquet", "output=holes.parquet")
+    holes = pq.read_table("holes.parquet").drop_columns("label")
+    truth = compare.table.select(["query_id", "product_id", "label"])
+    write_table(holes.join(truth, ["query_id", "product_id"]), "filled.parquet")
+    autorel(*review, "filled=filled.parquet")
+    filled = compare(f"labels=[half.parquet,{workdir}/reviewed]", "annotate=false")
+    assert filled["runs"] == compare("labels=pairs.csv")["runs"]
+
+
 def test_labels_on_another_scale_are_not_mixed_with_the_cascades(compare, workdir, refusal):
     write_table(pa.table({"query_id": ["q0", "q0"], "product_id": ["p0", "p1"], "label": [0, 10]}), "other.csv")
     keys = ("labels=other.csv", *TEXT)

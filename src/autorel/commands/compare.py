@@ -1,7 +1,6 @@
 """``autorel compare``: NDCG of rankings, with intervals and causes."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
@@ -12,11 +11,12 @@ from autorel.bounds import Depth
 from autorel.commands.project import Project
 from autorel.commands.settings import Settings, load_settings
 from autorel.commands.sheets import files_of, grading_of, order_of, refuse_idle_keys, sheets_of
-from autorel.data.files import refuse_overwrite
+from autorel.console import say
 from autorel.data.writing import write_table
 from autorel.errors import AutorelError
 from autorel.ranking.comparison import Comparison
 from autorel.ranking.facets import require_column
+from autorel.ranking.folder import CAUSES, IRRELEVANT, METRICS, PAGE, QUERIES, UNJUDGED, OutputFolder
 from autorel.ranking.ratings import human_ratings, model_ratings
 from autorel.ranking.study import Inputs, Study
 from autorel.ranking.tables import irrelevant_table, query_table, slice_table, unjudged_table
@@ -26,8 +26,6 @@ from autorel.report.comparison_summary import show_summary
 if TYPE_CHECKING:
     from autorel.ranking.judge import Judge
 
-PAGE, METRICS = "report.html", "metrics.json"
-TABLES = ("causes.csv", "queries.parquet", "irrelevant.parquet", "unjudged.parquet", "labelled.parquet")
 LABELLING = ("depth", "device", "workers", "max_dollars")
 
 
@@ -36,36 +34,28 @@ def run(given: Mapping[str, str]) -> dict[str, Any]:
     project, k, by = Project(settings), settings.typed("k", Depth), settings["by"] or []
     level = settings.typed("level", Annotated[float, Meta(ge=0.5, lt=1)])
     settings.required("runs", "[old.run,new.run]")
-    folder, judge = _folder(settings), _judge(project)
+    guard = not settings.typed("verbatim", bool)
+    files = files_of(settings, "runs", "labels", "human", "queries", "products")
+    folder, judge = OutputFolder(settings.required("output", "ndcg"), files), _judge(project)
     depth = _depth(settings, k, judge is not None)
     inputs = _inputs(project)
     for column in by:
         require_column(inputs.sheets, column)
     study = Study(inputs, grading_of(project, [*inputs.labels, *inputs.human]), k, judge, depth)
+    if study.labelled is not None:  # First, since these may have cost money and the comparison may yet be refused.
+        folder.keep_labels(study.labelled)
     comparison = Comparison(study, level, by)
 
-    tables = (slice_table(comparison), query_table(comparison), irrelevant_table(study), unjudged_table(study))
     page = comparison_page(comparison)
-    for name, table in zip(TABLES, (*tables, study.labelled), strict=True):
-        if table is None:  # One from an earlier comparison would pass for this one's.
-            (folder / name).unlink(missing_ok=True)
-        else:
-            write_table(table, folder / name)
-    write_bytes(folder / METRICS, msgspec.json.format(msgspec.json.encode(comparison.metrics)))
-    write_bytes(folder / PAGE, page.encode())
-    show_summary(comparison.metrics, folder / PAGE)
+    folder.write(QUERIES, query_table(comparison))
+    folder.write(IRRELEVANT, irrelevant_table(study))
+    folder.write(UNJUDGED, unjudged_table(study))
+    if guarded := write_table(slice_table(comparison), folder.path / CAUSES, guard=guard):
+        say(f"Guarded {guarded:,} cells of {CAUSES} that a spreadsheet would run. verbatim=true leaves them as is.")
+    write_bytes(folder.path / METRICS, msgspec.json.format(msgspec.json.encode(comparison.metrics)))
+    write_bytes(folder.path / PAGE, page.encode())
+    show_summary(comparison.metrics, folder.path / PAGE)
     return comparison.metrics
-
-
-def _folder(settings: Settings) -> Path:
-    output = settings.required("output", "ndcg")
-    folder = Path(output).expanduser()
-    if "://" in output or folder.is_file():
-        raise AutorelError(f"output={output} must be a folder on this machine, as in output=ndcg.")
-    files = files_of(settings, "runs", "labels", "human", "queries", "products")
-    for name in (PAGE, METRICS, *TABLES):
-        refuse_overwrite(str(folder / name), files)
-    return folder
 
 
 def _judge(project: Project) -> "Judge | None":

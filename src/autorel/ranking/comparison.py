@@ -13,7 +13,7 @@ from autorel.ranking.measures import DIAGNOSES, Yardstick
 from autorel.ranking.runs import Run
 from autorel.ranking.slices import find_slices
 from autorel.ranking.study import Study
-from autorel.ranking.verdict import verdict, withheld
+from autorel.ranking.verdict import Verdict, unevenly_graded, verdict, withheld
 from autorel.stats import Estimate
 
 
@@ -21,6 +21,7 @@ class Comparison:
     """Arrays have a value for each of ``queries``, the labelled ones, and dicts go by the run's name.
 
     ``changes`` has each later run's NDCG less the first's. A lone run is set against the ideal ranking.
+    ``doubts`` says why the labels as they are cannot show a run's change, if so. Such a run has no slices.
     """
 
     def __init__(self, study: Study, level: float, by: Sequence[str]) -> None:
@@ -40,8 +41,20 @@ class Comparison:
         facets = [column_facet(study, column, self.queries) for column in dict.fromkeys(by)]
         if any(texts := study.catalogue.queries.text(self.queries)):
             facets.append(length_facet(texts))
-        self.slices = {name: find_slices(change, facets, level) for name, change in self.changes.items()}
+        self.model_shares = {run.name: study.model_share(run) for run in study.runs}
+        self.doubts = {name: self._unjudged(name) or self._uneven(name) for name in self.changes}
+        self.slices = {
+            name: [] if self.doubts[name] else find_slices(change, facets, level)
+            for name, change in self.changes.items()
+        }
         self.metrics = self._metrics()
+
+    def _unjudged(self, name: str) -> Verdict | None:
+        return withheld({each: self.figures[each].judged_share for each in (self.baseline.name, name)}, self.study.k)
+
+    def _uneven(self, name: str) -> Verdict | None:
+        shares = {each: self.model_shares[each] for each in (self.baseline.name, name)}
+        return unevenly_graded(shares, self.study.k) if self.challengers else None
 
     def _note_coverage(self, run: Run) -> None:
         answered = int((self.figures[run.name].shown > 0).sum())
@@ -78,6 +91,7 @@ class Comparison:
         metrics = {
             **{measure: float(values.mean()) for measure, values in figures.averaged().items()},
             "judged": figures.judged_share,
+            "model_share": self.model_shares[run.name],
             "ndcg_interval": within(mean_interval(figures.ndcg, self.level), 0, 1)[1:],
             "reachable": float(self.reachable[run.name].mean()),
             "bad_queries": dict(zip(DIAGNOSES, bad.tolist(), strict=True)),
@@ -105,9 +119,16 @@ class Comparison:
             leads |= {"corrected": corrected.estimate, "human_alone": corrected.alone}
             saved = {"labels_saved": self.correction.labels_saved(corrected)}
         leads = {measure: within(lead, -1, 1) for measure, lead in leads.items()}
-        judged = {each.name: self.figures[each.name].judged_share for each in (baseline, run)}
+        if np.array_equal(run.top(k)[0], baseline.top(k)[0]):  # The same results: there is nothing to be unsure of.
+            leads = dict.fromkeys(leads, Estimate(0.0, 0.0, 0.0))
         lead, alike = leads.get("corrected", leads["ndcg"]), not change.any()
-        said = withheld(judged, k) or verdict(run.name, baseline.name, lead, k, self.level, bool(saved), alike)
+        doubt = self._unjudged(run.name) if self.correction else self.doubts[run.name]
+        said = doubt or verdict(run.name, baseline.name, lead, k, self.level, bool(saved), alike)
+        if self.doubts[run.name] and not doubt:
+            self.study.notes.append(
+                f"No causes are given for {run.name}: a model graded unequal shares of it and {baseline.name}, "
+                "and human= corrects only the whole difference."
+            )
         return {
             "outcome": said.outcome,
             "verdict": said.words,
@@ -125,7 +146,7 @@ class Comparison:
             (run["corrected"], run["interval"]) if self.correction else (run["ndcg"], run["ndcg_interval"])
         )
         words = f"{name} has an NDCG@{k} of {value:.4f} ({100 * self.level:g}% interval {low:.4f} to {high:.4f})"
-        doubt = withheld({name: run["judged"]}, k)
+        doubt = self.doubts[name]
         return (
             words
             + (", corrected by people's labels." if self.correction else ".")

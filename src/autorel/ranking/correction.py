@@ -3,7 +3,7 @@
 import numpy as np
 
 from autorel.errors import AutorelError
-from autorel.ranking.intervals import Corrected, prediction_powered
+from autorel.ranking.intervals import ROUNDING, Corrected, prediction_powered, with_known
 from autorel.ranking.judgements import UNJUDGED, Judgements
 from autorel.ranking.measures import Yardstick
 from autorel.ranking.names import query_of
@@ -12,6 +12,8 @@ from autorel.ranking.study import Study
 
 FEWEST_QUERIES = 5
 STEADY_QUERIES = 30
+CHANCE_ERRORS = 2.33
+"""The standard errors by which a random sample exceeds the other queries once in a hundred times."""
 
 
 class Correction:
@@ -19,14 +21,22 @@ class Correction:
 
     def __init__(self, study: Study) -> None:
         self._study = study
-        human = Judgements.read(study.inputs.human, study.catalogue, study.grading.scale)
-        self.sample = self._sample(human)
-        self.pairs = int(np.isin(query_of(human.pairs), self.sample).sum())
+        audit = Judgements.read(study.inputs.human, study.catalogue, study.grading.scale)
+        self.sample = self._sample(audit)
+        self.pairs = int(np.isin(query_of(audit.pairs), self.sample).sum())
         queries = self._unseen(study.labels.queries)
-        self._require_whole(human)
+        by_people = self._by_people()
+        self._require_whole(self._topped_up(audit, by_people))
+        human = self._topped_up(audit, np.ones(len(study.labels), bool))
         self._sampled = np.isin(queries, self.sample)
+        shares = self._shares(by_people, queries)
+        if self._favours_sample(shares):
+            labels, self._known = self._own_grades(queries), np.zeros(len(queries), bool)
+        else:
+            # A sample from labelled.parquet skips the queries that people graded whole, so it cannot stand for them.
+            labels, self._known = study.labels, (shares == 1) & (shares[self._sampled] < 1).all()
         people = Yardstick(human, study.grading, study.k, self.sample)
-        model = Yardstick(self._own_grades(queries), study.grading, study.k, queries)
+        model = Yardstick(labels, study.grading, study.k, queries)
         self._human = {run.name: people.figures(run).ndcg for run in study.runs}
         self._model = {run.name: model.figures(run).ndcg for run in study.runs}
 
@@ -35,7 +45,11 @@ class Correction:
         human, model = self._human[run.name], self._model[run.name]
         if against:
             human, model = human - self._human[against.name], model - self._model[against.name]
-        return prediction_powered(human, model[self._sampled], model[~self._sampled], level)
+        found = prediction_powered(human, model[self._sampled], model[~self._sampled & ~self._known], level)
+        if not self._known.any():
+            return found
+        estimate, alone = (with_known(each, (~self._known).sum(), model[self._known], level) for each in found[:2])
+        return Corrected(estimate, alone, found.worth)
 
     def labels_saved(self, corrected: Corrected) -> int:
         return max(0, round((corrected.worth / len(self.sample) - 1) * self.pairs))
@@ -60,6 +74,30 @@ class Correction:
             study.notes.append(f"With under {STEADY_QUERIES} queries in human=, the corrected intervals are rough.")
         return sample
 
+    def _by_people(self) -> np.ndarray:
+        """A mask of the labels that people gave. If none is marked as a model's, any of them may be one."""
+        labels = self._study.labels
+        return ~labels.by_model & labels.by_model.any()
+
+    def _topped_up(self, audit: Judgements, usable: np.ndarray) -> Judgements:
+        """The audit, with the usable labels for the pairs that it lacks."""
+        labels = self._study.labels
+        taken = usable & (audit.of(labels.pairs) == UNJUDGED)
+        return audit.plus(labels.pairs[taken], labels.grades[taken])
+
+    def _shares(self, marked: np.ndarray, queries: np.ndarray) -> np.ndarray:
+        """The share of each query's labels that are marked."""
+        owners = query_of(self._study.labels.pairs)
+        return np.bincount(owners, marked)[queries] / np.bincount(owners)[queries]
+
+    def _favours_sample(self, shares: np.ndarray) -> bool:
+        """Whether people gave more of the sampled queries' labels than chance allows, as when those hold the audit."""
+        inside, outside = shares[self._sampled], shares[~self._sampled]
+        if not len(outside):
+            return False
+        error = shares.std(ddof=1) * np.sqrt(1 / len(inside) + 1 / len(outside))
+        return bool(inside.mean() - outside.mean() > CHANCE_ERRORS * error + ROUNDING)
+
     def _require_whole(self, human: Judgements) -> None:
         study = self._study
         for run in study.runs:
@@ -73,8 +111,8 @@ class Correction:
         pool = study.labels.pairs[np.isin(query_of(study.labels.pairs), self.sample)]
         if skipped := int((human.of(pool) == UNJUDGED).sum()):
             study.notes.append(
-                f"People left {skipped:,} of the model's pairs unjudged below the top {study.k}. Their ideal ranking "
-                "draws on fewer products, which raises the corrected NDCG of every run."
+                f"People left {skipped:,} of the model's pairs unjudged below the top {study.k}. "
+                "The ideal ranking takes the model's grades for those."
             )
 
     def _unseen(self, queries: np.ndarray) -> np.ndarray:
@@ -98,12 +136,9 @@ class Correction:
         return queries[~trained]
 
     def _own_grades(self, queries: np.ndarray) -> Judgements:
-        """The labels with the model's grade wherever ``annotate`` copied a person's, which would pass for no error."""
+        """The labels with the model's grade in place of each person's, which would pass for no error."""
         study, files = self._study, self._study.inputs.labels
-        marks = [ratings.by_people for ratings in files]
-        if not any(mark.any() for mark in marks):
-            return study.labels
-        own = Judgements.read(files, study.catalogue, study.grading.scale, [~mark for mark in marks])
+        own = Judgements.read(files, study.catalogue, study.grading.scale, [each.by_model.any(1) for each in files])
         fresh = study.labels.rows < 0
         own = own.plus(study.labels.pairs[fresh], study.labels.grades[fresh])
         pairs = study.labels.pairs[np.isin(query_of(study.labels.pairs), queries)]
@@ -111,10 +146,10 @@ class Correction:
         asked, answers = study.ask(copied)
         if len(asked) < len(copied):
             raise AutorelError(
-                f"{len(copied):,} of the labels are people's (stage=human), and the correction needs the model's own. "
-                "Annotate without known=, or let the cascade grade them: give its workdir= and the pairs' text."
+                "People's grades in labels= (or marked stage=human) are mostly for the queries of human=, which hides "
+                "the model's bias. Leave the audit out of labels= and known=, or give the cascade's workdir= and text."
             )
         if answers is None:
             return own
-        study.notes.append(f"For the correction, the cascade graded {len(asked):,} pairs marked stage=human itself.")
+        study.notes.append(f"For the correction, the cascade graded {len(asked):,} pairs that people had graded.")
         return own.plus(asked, answers["grade"].to_numpy())

@@ -8,6 +8,8 @@ from scipy.special import stdtrit
 from autorel.stats import Estimate, clustered_mean
 
 ROUNDING = 1e-12
+UNSEEN_CHANGE = 0.4
+"""A few queries can agree by chance. So a mean's standard error is at least what one query this far off would give."""
 
 
 def margin(error: Any, freedom: Any, level: float) -> Any:
@@ -22,12 +24,21 @@ def shared_level(level: float, intervals: int) -> float:
 
 def mean_interval(values: np.ndarray, level: float) -> Estimate:
     mean, error = clustered_mean(values, np.arange(len(values)))
-    half = float(margin(error, len(values) - 1, level))
+    half = float(margin(max(error, UNSEEN_CHANGE / len(values)), len(values) - 1, level))
     return Estimate(mean, mean - half, mean + half)
 
 
 def within(estimate: Estimate, low: float, high: float) -> Estimate:
     return Estimate(*(min(max(number, low), high) for number in estimate))
+
+
+def with_known(estimate: Estimate, queries: int, known: np.ndarray, level: float) -> Estimate:
+    """Extend an estimate for some ``queries`` to further ones, whose values are ``known`` exactly."""
+    whole = mean_interval(np.append(known, np.full(queries, estimate.value)), level)
+    half = float(
+        np.hypot(whole.high - whole.value, (estimate.high - estimate.value) * queries / (queries + len(known)))
+    )
+    return Estimate(whole.value, whole.value - half, whole.value + half)
 
 
 class Corrected(NamedTuple):
@@ -70,6 +81,8 @@ def prediction_powered(human: np.ndarray, model: np.ndarray, others: np.ndarray,
     variance = (
         fewer * (without_each - by_human / fewer).var() + weight(products.mean()) ** 2 * others.var(ddof=1) / rest
     )
+    least = (UNSEEN_CHANGE / sample) ** 2
+    variance = max(variance, least)
     half = float(margin(np.sqrt(variance), fewer, level))
-    worth = float(human.var(ddof=1) / variance) if variance > 0 else sample
+    worth = float(max(human.var(ddof=1), least * sample) / variance)
     return Corrected(Estimate(value, value - half, value + half), alone, worth)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from autorel.ranking.facets import Facet
-from autorel.ranking.intervals import ROUNDING, margin, shared_level
+from autorel.ranking.intervals import ROUNDING, UNSEEN_CHANGE, margin, shared_level
 
 FEWEST_QUERIES = 5
 MOST_CAUSES = 10
@@ -55,7 +55,7 @@ class _Contrasts:
         size = np.maximum(size, 1)
         own = (squares - sums**2 / size) / np.maximum(size - 1, 1)
         # A few queries can agree by chance, so no slice is taken to vary less than all queries do.
-        return sums / size, np.maximum(own, changes.var()) / size
+        return sums / size, np.maximum(np.maximum(own, changes.var()) / size, (UNSEEN_CHANGE / size) ** 2)
 
 
 def find_slices(changes: np.ndarray, facets: Sequence[Facet], level: float) -> list[Slice]:

@@ -66,6 +66,12 @@ class Study:
         pairs = np.sort(np.concatenate([top[self.labels.of(top) == UNJUDGED] for top in tops]))
         return pairs[np.diff(pairs, prepend=-1) != 0]
 
+    def model_share(self, run: Run) -> float:
+        """The share of a run's top k that a model graded."""
+        top = run.top(self.k)[0]
+        places, shown = find(top, self.labels.pairs), np.isin(query_of(top), self.labels.queries).sum()
+        return float(self.labels.by_model[places[places >= 0]].sum() / max(shown, 1))
+
     def ask(self, pairs: np.ndarray) -> tuple[np.ndarray, pa.Table | None]:
         """Those of the pairs that the cascade can be asked about, and its answers."""
         if not self.judge or not self._depth or not len(pairs):
@@ -77,7 +83,8 @@ class Study:
         if not self.judge.cascade.scale.same_as(self.grading.scale):
             raise AutorelError(
                 f"The labels are on the scale {self.grading.scale}, and the cascade in {self.judge.workdir.root} on "
-                f"{self.judge.cascade.scale}. Name another workdir=, or leave pairs unjudged with annotate=false."
+                f"{self.judge.cascade.scale}. Name another workdir=, list all grades with grades=[…], "
+                "or leave pairs unjudged with annotate=false."
             )
         return pairs[known], self.judge.grade(queries[known].tolist(), titles[known].tolist())
 

@@ -6,6 +6,7 @@ from autorel.ranking.intervals import ROUNDING
 from autorel.stats import Estimate
 
 MOST_UNJUDGED = 0.05
+MAX_MODEL_SHARE_GAP = 0.05
 
 
 class Verdict(NamedTuple):
@@ -25,12 +26,22 @@ def withheld(judged: dict[str, float], k: int) -> Verdict | None:
     )
 
 
+def unevenly_graded(model_shares: dict[str, float], k: int) -> Verdict | None:
+    """A model's bias passes for a difference between the runs if it graded more of one than of the other."""
+    (fewer, low), (more, high) = sorted(model_shares.items(), key=lambda item: item[1])
+    if high - low <= MAX_MODEL_SHARE_GAP + ROUNDING:
+        return None
+    return Verdict(
+        "withheld",
+        f"No verdict: a model graded {high:.1%} of the top {k} of {more} and {low:.1%} of that of {fewer}, so its "
+        "bias could pass for a difference. Have people grade the rest, or audit random queries and give human=.",
+    )
+
+
 def verdict(run: str, baseline: str, lead: Estimate, k: int, level: float, corrected: bool, alike: bool) -> Verdict:
     """``alike`` says that the two score the same on every query."""
-    if lead.low == lead.high == 0:
-        if alike:
-            return Verdict("same", f"{run} and {baseline} have the same NDCG@{k} on every query.")
-        return Verdict("unclear", f"{run} and {baseline} differ, but on no query that people judged. Judge more.")
+    if alike and lead.value == 0:
+        return Verdict("same", f"{run} and {baseline} have the same NDCG@{k} on every query.")
     figures = f"NDCG@{k} {lead.value:+.4f} ({100 * level:g}% interval {lead.low:+.4f} to {lead.high:+.4f}), " + (
         "corrected by people's labels" if corrected else "by the labels as they are"
     )

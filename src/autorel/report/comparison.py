@@ -45,6 +45,7 @@ def _section(comparison: Comparison, run: Run) -> dict[str, Any]:
     shown = slices[:SHOWN_SLICES] if change.any() else []
     return {
         "name": run.name,
+        "withheld": comparison.doubts[run.name] is not None,
         "sliced": bool(slices),
         "slices": shown,
         "more_slices": len(slices) - len(shown) if shown else 0,

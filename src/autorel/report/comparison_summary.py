@@ -15,10 +15,11 @@ def show_summary(metrics: dict[str, Any], page: Path) -> None:
     rows = []
     for name, run in metrics["runs"].items():
         rows.append([name, *(f"{run[measure]:.4f}" for measure in ("ndcg", "precision", "mrr"))])
-        rows[-1] += [f"{run['irrelevant']:.1%}", f"{run['judged']:.1%}"]
+        rows[-1] += [f"{run[share]:.1%}" for share in ("irrelevant", "judged", "model_share")]
         if human:
             rows[-1].append(f"{run['corrected']:.4f} ({run['interval'][0]:.4f} to {run['interval'][1]:.4f})")
-    show_table(["", f"NDCG@{k}", f"P@{k}", f"MRR@{k}", "irrelevant", "judged", *["corrected NDCG"] * bool(human)], rows)
+    header = ["", f"NDCG@{k}", f"P@{k}", f"MRR@{k}", "irrelevant", "judged", "by a model"]
+    show_table([*header, *["corrected NDCG"] * bool(human)], rows)
     say(conventions(metrics))
     for words in metrics["verdicts"]:
         say(words)
