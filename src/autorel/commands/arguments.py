@@ -15,7 +15,7 @@ TEXTS_OR_LISTS = {
 TEXTS = {
     *("workdir", "scores", "output", "queries", "products", "teacher", "encoding", "name", "index", "relevant"),
     *("columns.query", "columns.query_id", "columns.product_id", "ray.address", "stage.key_env"),
-    *("score", "rank", "field"),
+    *("score", "rank", "field", "rater"),
     *("stage.model", "stage.name", "stage.rubric", "stage.url", "logger.project", "logger.entity", "logger.group"),
 }
 AS_TYPED = LISTS | TEXTS_OR_LISTS | TEXTS
