@@ -7,6 +7,7 @@ import posixpath
 import re
 import secrets
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
@@ -28,6 +29,7 @@ FORMATS = {
     ".pq": "parquet",
     ".xlsx": "xlsx",
 }
+UPLOAD_BLOCK = 100 << 20
 ARROW_SCHEMES = ("s3://", "gs://", "gcs://", "hdfs://", "abfs://", "abfss://")
 URL = re.compile(r"(?P<host>\w+://[^/?]*)(?P<key>.*?)(?P<options>\?\w+=.*)?", re.DOTALL)
 
@@ -85,7 +87,7 @@ class File:
                 yield stream
             except UnicodeError as error:
                 with self._decoded(encoding, "replace") as lenient:
-                    line = next((number for number, text in enumerate(lenient, 1) if "\ufffd" in text), 1)
+                    line = _first_undecoded_line(lenient)
                 raise AutorelError(
                     f"{self.name}, line {line}: the text is not {encoding}. "
                     "Name the file's encoding, such as encoding=cp1252 or encoding=utf-16."
@@ -101,7 +103,7 @@ class File:
 
     def upload(self, source: Path) -> None:
         """Send a local file to this remote place, which never holds a part of it."""
-        from pyarrow.fs import FileSystem, LocalFileSystem, copy_files
+        from pyarrow.fs import FileSystem
 
         arrow = store if isinstance(store := getattr(self.system, "fs", None), FileSystem) else None
 
@@ -109,8 +111,9 @@ class File:
             if arrow is None:
                 self.system.put_file(str(source), path)
             else:
-                # One call, which Ctrl-C cannot split: PyArrow publishes a stream that is dropped half-written.
-                copy_files(str(source), path, source_filesystem=LocalFileSystem(), destination_filesystem=arrow)
+                # PyArrow publishes a stream that is dropped half-written, and Ctrl-C stops only the main thread.
+                with ThreadPoolExecutor(1) as pool:
+                    pool.submit(_send, source, arrow, path).result()
 
         # These show an object only once it is whole. Renaming there is a copy, which S3 limits to 5 GB.
         if self.system.protocol in ("s3", "gcs"):
@@ -146,6 +149,15 @@ class File:
         return digest.hexdigest()
 
 
+def _first_undecoded_line(stream: IO[str]) -> int:
+    line = 1
+    while piece := stream.readline(1 << 20):  # One line can be the whole of a large file.
+        if "\ufffd" in piece:
+            break
+        line += piece.endswith(("\n", "\r"))
+    return line
+
+
 def _arrow_place(name: str) -> tuple[Any, str]:
     from fsspec.implementations.arrow import ArrowFSWrapper
     from pyarrow.fs import FileSystem
@@ -155,6 +167,16 @@ def _arrow_place(name: str) -> tuple[Any, str]:
     # PyArrow reads a URI, where a space is an error and %20 is a space. A key means what was typed.
     system, path = FileSystem.from_uri(url["host"] + quote(url["key"]) + (url["options"] or ""))
     return ArrowFSWrapper(system), path
+
+
+def _send(source: Path, system: Any, path: str) -> None:
+    """Upload with a PyArrow file system. Its own ``copy_files`` reports success when S3 refuses a part."""
+    from pyarrow import memory_map
+
+    with memory_map(str(source)) as content, system.open_output_stream(path, compression=None) as stream:
+        while block := content.read_buffer(UPLOAD_BLOCK):
+            stream.write(block)
+            stream.flush()  # Or the whole file would wait in memory for its turn.
 
 
 def find_files(names: str | Sequence[str]) -> list[File]:
