@@ -148,36 +148,55 @@ def true_figures(policy, world, target):
     return alone + lead.mean(), np.mean(costs)
 
 
+def stratified_samples(world, queries, draws):
+    """Calibration samples with their weights, in order from the luckiest, where misses are most likely.
+
+    Drawing is cheap and tuning is not. So 50 times as many are drawn, sorted by the first stage's accuracy, and
+    taken at set ranks, more densely among the lucky. The weights undo that preference.
+    """
+    draw = query_sampler(world.groups, queries)
+    pool = sorted((draw(queries) for _ in range(50 * draws)), key=lambda drawn: -world.right[0, drawn[0]].mean())
+    for position in (np.arange(draws) + 0.5) / draws:
+        rows, groups = pool[int(position**2 * len(pool))]
+        yield replace(world[rows], groups=groups), 2 * position
+
+
+def simulated_world():
+    parts = [simulation(10, 250_000, 0.5, 900_000 + part)[1] for part in range(8)]
+    labels = np.concatenate([part.labels for part in parts])
+    probabilities = np.concatenate([part.probabilities for part in parts], axis=1)
+    return Sample(probabilities, labels, np.arange(len(labels)) // 10, COSTS)
+
+
+def guarantee_rates(world, queries, draws, targets):
+    """For each target: the share of samples that miss it, its standard error, the share refused and the mean cost."""
+    accuracies, weights, outcomes = world.right.mean(1), [], {target: [] for target in targets}
+    for calibration, weight in stratified_samples(world, queries, draws):
+        tuner = Tuner(calibration, "fused", None, Sweep())
+        weights.append(weight)
+        for target, results in outcomes.items():
+            goal = target.accuracy or accuracies[calibration.best_stage] - target.drop
+            try:
+                accuracy, cost = true_figures(tuner.tune(target).policy, world, goal)
+                results.append((accuracy < goal, False, cost))
+            except AutorelError:
+                results.append((False, True, 0))
+    for target, results in outcomes.items():
+        missed, refused, cost = np.array(results).T * weights
+        error = np.sqrt((np.diff(missed) ** 2).sum() / 2) / draws  # Neighbouring ranks stand in for repeats.
+        yield target, missed.mean(), error, refused.mean(), cost.mean() / max(1 - refused.mean(), 1e-9)
+
+
 def guarantee(arguments):
     """Calibration samples are drawn from a world whose rows give the truth: two million simulated, or a real table."""
-    worlds = {Path(path).stem: population(path) for path in arguments.tables}
-    if not worlds:
-        parts = [simulation(10, 250_000, 0.5, 900_000 + part)[1] for part in range(8)]
-        labels = np.concatenate([part.labels for part in parts])
-        probabilities = np.concatenate([part.probabilities for part in parts], axis=1)
-        worlds["simulated"] = Sample(probabilities, labels, np.arange(len(labels)) // 10, COSTS)
+    worlds = {Path(path).stem: population(path) for path in arguments.tables} or {"simulated": simulated_world()}
     rows = []
     for (name, world), queries in product(worlds.items(), arguments.queries):
-        accuracies, draw = world.right.mean(1), query_sampler(world.groups, queries)
-        # On real data, a target that the cheapest stage just misses is the hardest to keep.
-        level = round(accuracies[0] + 0.002, 3) if arguments.tables else 0.87
+        # A target that the cheapest stage just misses is the hardest to keep.
+        level = round(float(world.right[0].mean()) + 0.002, 3) if arguments.tables else 0.87
         targets = [Target(accuracy=level), Target(accuracy=level, confidence=None), Target()]
-        outcomes = {target: [] for target in targets}
-        for _ in range(arguments.draws):
-            taken, groups = draw(queries)
-            calibration = replace(world[taken], groups=groups)
-            tuner = Tuner(calibration, "fused", None, Sweep())
-            for target, results in outcomes.items():
-                goal = target.accuracy or accuracies[calibration.best_stage] - target.drop
-                try:
-                    accuracy, cost = true_figures(tuner.tune(target).policy, world, goal)
-                    results.append((accuracy < goal, cost))
-                except AutorelError:
-                    pass
-        for target, results in outcomes.items():
-            missed, cost = np.array(results or [(0, np.nan)]).T
-            rows.append([name, queries, target, int(missed.sum()), arguments.draws - len(results), cost.mean()])
-    show_table(["world", "queries", "target", f"missed of {arguments.draws}", "refused", "mean cost"], rows)
+        rows += [[name, queries, *rates] for rates in guarantee_rates(world, queries, arguments.draws, targets)]
+    show_table(["world", "queries", "target", "missed", "its standard error", "refused", "mean cost"], rows)
 
 
 def interval_coverage(world, queries, draws):
@@ -250,7 +269,7 @@ if __name__ == "__main__":
     command.add_argument("tables", nargs="+")
     (command := commands.add_parser("guarantee")).set_defaults(run=guarantee)
     command.add_argument("--queries", type=int, nargs="+", default=[100, 500])
-    command.add_argument("--draws", type=int, default=200)
+    command.add_argument("--draws", type=int, default=60)
     command.add_argument("--tables", nargs="+", default=[])
     (command := commands.add_parser("intervals")).set_defaults(run=intervals)
     command.add_argument("tables", nargs="+")

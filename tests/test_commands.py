@@ -88,6 +88,7 @@ def test_new_held_out_labels_are_scored_without_retraining(autorel, quick, score
         (["fit", "data.path=few.csv"], "Too few queries"),
         (["fit", "data.path=two.csv", "grades=[0,2]"], "'1' is not one of the grades"),
         (["fit", "data.path=none.csv"], "no file"),
+        (["cascade", "force=perhaps"], "force=perhaps is not valid"),
         (["evaluate", "seed=1"], "no key seed"),
         (["annotate", "input=two.csv", "output=./two.csv"], "overwrite"),
         (["annotate", "input=two.csv", "output=out.txt"], "must end in"),
@@ -103,6 +104,14 @@ def test_bad_input_names_its_cause_and_damages_nothing(refusal, workdir, argumen
     before = contents(workdir)
     assert message in refusal(*arguments, f"workdir={workdir}")
     assert contents(workdir) == before
+
+
+def test_fit_refuses_a_cascade_trained_on_shuffled_labels(quick):
+    frame = generate(100).to_pandas()
+    frame.assign(label=np.random.default_rng(0).permutation(frame["label"].map(GRADES.index))).to_csv("labels.csv")
+    with pytest.raises(package.AutorelError, match="shows no skill"):
+        package.fit("labels.csv", stages=["minilm2"], **dict(key.split("=") for key in quick))
+    assert not Path("runs/main/cascade.json").exists()
 
 
 def test_a_cascade_outlives_retraining_and_can_be_restored(autorel, workdir, quick, page_of):

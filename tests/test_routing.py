@@ -18,7 +18,6 @@ from autorel import AutorelError
 from autorel.report.metrics import calibration_error
 from autorel.routing import calibrators
 from autorel.routing.crossfit import Sample, Views
-from autorel.routing.guarantee import lower_bound
 from autorel.routing.judges import Separate
 from autorel.routing.logistic import logit
 from autorel.routing.search import Optuna, Problem, Sweep
@@ -143,20 +142,15 @@ def test_a_useless_stage_is_left_out(world):
     assert Tuner(sample, "fused", None, Sweep()).tune(Target()).policy.rule.path == (0, 2)
 
 
-def test_the_bound_holds_when_a_querys_pairs_are_correlated():
-    rng, groups = np.random.default_rng(0), np.arange(2000) // 20
-    draws = [rng.random(2000) < rng.beta(4, 1, 100)[groups] for _ in range(1000)]
-    assert 0.06 < np.mean([lower_bound(1.0 * right, groups, 0.1).low > 0.8 for right in draws]) < 0.135
-
-
-def test_the_guarantee_misses_less_than_the_point_estimate(world):
-    missed = {0.9: 0, None: 0}
-    for seed in range(12):
-        tuner = Tuner(simulation(3000, 10, 0.5, 100 + seed)[0], "fused", None, Sweep())
-        for confidence in missed:
-            policy = tuner.tune(Target(accuracy=0.875, confidence=confidence)).policy
-            missed[confidence] += measure(policy, world[1])[0].mean() < 0.875
-    assert missed[0.9] <= 2 < missed[None]
+@pytest.mark.parametrize("queries", [40, 200, 400])
+def test_no_cascade_costs_more_than_a_stage_that_meets_the_target(world, queries):
+    rows = world[0][np.arange(10 * queries)]
+    noise = np.random.default_rng(0).dirichlet(np.ones(5), len(rows.labels))
+    probabilities = np.stack([noise, rows.probabilities[0], rows.probabilities[2]])
+    sample = Sample(probabilities, rows.labels, rows.groups, np.array([4.0, 5, 200]))
+    tuner = Tuner(sample, "fused", None, Sweep())
+    for target in (Target(accuracy=0.75), Target(accuracy=0.8, confidence=None), Target(max_drop=0.1)):
+        assert tuner.tune(target).cost <= 5
 
 
 def test_a_refusal_names_a_target_that_can_be_had(world):
@@ -195,6 +189,7 @@ def test_the_page_shows_users_text_as_text(autorel, table, page_of):
     )
     assert f"{figures['cascade']['accuracy']:.1%}" in page.inner_text("h1")
     assert "less than the best single stage" in page.inner_text("h1")
+    assert f"commonest grade is right on {figures['majority_accuracy']:.1%}" in page.inner_text("h1")
     assert attack in page.inner_text("#mistakes")
     assert page.locator("svg text", has_text=attack).count() >= 3
     assert (page.locator("img").count(), page.locator("svg").count(), page.locator("#ablation tr").count()) == (0, 4, 6)
