@@ -97,7 +97,8 @@ Measure rankings by NDCG, say if each beats the first, and find the causes.
   by=[category,locale]   columns to slice the change by
   k=10                   the cut-off; gains=[0,0.01,0.1,1] gives each grade's worth, worst first
   relevant=GRADE         the lowest grade that counts for precision and MRR
-  depth=50               label this many results of each query; annotate=false labels none""",
+  depth=50               label this many results of each query; annotate=false labels none
+  verbatim=true          do not guard cells of causes.csv that a spreadsheet would run""",
     "review": """\
 Write a queue of pairs for people to grade, or take their grades back.
 
@@ -109,6 +110,7 @@ Write a queue of pairs for people to grade, or take their grades back.
   size=200               how many pairs; with pick=queries, how many queries (50)
   seed=0                 another seed draws another audit
   filled=FILE            the queue with its label column filled in, or Label Studio's JSON export, or [a list]
+  rater=ann              whose grades those are; by default the file's name
   ignore=[Unsure]        labels to leave out""",
     "export": """\
 Write labels in another tool's format, or as a ranker's training set.

@@ -1,7 +1,7 @@
 """Learn then Test: rules are tested in a fixed order, and the first failure ends the sequence.
 
 The order comes from expected accuracy, not from the tested rows' own labels, so a whole sequence spends its
-risk once. The bound treats each query as one draw, and is asymptotic in the number of queries.
+risk once. The bound is that of ``stats.student_mean``, which treats each query as one draw.
 """
 
 import math
