@@ -127,7 +127,9 @@ def test_a_real_server_scores_an_index_and_refuses_an_alias(export, shards):
     index, alias = (f"autorel-test-{uuid.uuid4().hex}" for _ in range(2))
     call("PUT", index, {"settings": {"number_of_shards": shards, "number_of_replicas": 0}, "aliases": {alias: {}}})
     try:
-        for id, title in {row[2]: row[3] for row in ROWS}.items():
+        # A request fails only if all shards do, so each needs a match.
+        others = {f"other{number}": "A cushion that suits any chair, bench or sofa" for number in range(12)}
+        for id, title in (others | {row[2]: row[3] for row in ROWS}).items():
             call("PUT", f"{index}/_doc/{id}?refresh=true", {"title": title})
         assert evaluated(index)["metric_score"] == evaluated(index, "check_index=false")["metric_score"] > 0.4
         assert evaluated(alias, "check_index=false")["metric_score"] == 0

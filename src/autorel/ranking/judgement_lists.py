@@ -86,7 +86,7 @@ def opensearch(graded: Graded, name: str, nested_limit: int) -> list[bytes]:
 
 
 def elasticsearch(graded: Graded, index: str, field: str, k: int, check_index: bool) -> bytes:
-    """With ``check_index``, each request fails on the server, naming the right index, if ``index`` is an alias."""
+    """With ``check_index``, requests fail on the server, naming the right index, if ``index`` is an alias."""
     if re.search(r'[\\/*?"<>|,#\s]', index) or index != index.lower():
         raise AutorelError(f"index={index} cannot be the name of one index, which is all that a rating can hold.")
     script = {"source": INDEX_CHECK, "params": {"index": index}}
