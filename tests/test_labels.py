@@ -91,6 +91,12 @@ def test_a_models_grades_neither_outvote_people_nor_test_a_stage(people):
     assert {row["split"] for row in rows if row["title"] == "second"} == {"train"}
 
 
+def test_a_later_grade_from_people_displaces_only_a_models():
+    labelled = to_labelled(annotated(["human", "minilm"]), Columns(label="grade"), None, [], "f")
+    left = labelled.overruled_on(QUERIES[:100] * 2, ["first"] * 100 + ["second"] * 100).table
+    assert left["title"].to_pylist() == ["first"] * 100
+
+
 def test_known_grades_are_never_a_models():
     columns, scale = Columns(label="grade"), Scale(("0", "1", "2"))
     ratings, _ = read_ratings(annotated(["human", "minilm"]), columns, scale, [], "f")

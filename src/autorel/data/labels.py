@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -26,7 +26,8 @@ class Labelled:
     """Labelled pairs.
 
     ``table`` has ``query``, ``title``, ``label`` (0 to K−1), ``split``, and for each pair ``rater_pairs``
-    (how many pairs of ratings it has) and ``agreeing_pairs`` (how many of those are equal).
+    (how many pairs of ratings it has) and ``agreeing_pairs`` (how many of those are equal). If a model gave
+    some of the labels, a column ``by_model`` marks them.
     """
 
     table: pa.Table
@@ -39,6 +40,15 @@ class Labelled:
     def places(self, split: str) -> np.ndarray:
         """The row numbers of a split, for where a copy of its text would be too large."""
         return np.flatnonzero(pc.equal(self.table["split"], split))
+
+    def overruled_on(self, queries: list[str], titles: list[str]) -> "Labelled":
+        """Without a model's labels for these pairs, which people have now graded, and without ``by_model``."""
+        if "by_model" not in self.table.column_names:
+            return self
+        graded = set(zip(queries, titles, strict=True))
+        rows = zip(*(self.table[name].to_pylist() for name in ("query", "title", "by_model")), strict=True)
+        kept = [not (by_model and (query, title) in graded) for query, title, by_model in rows]
+        return replace(self, table=self.table.filter(pa.array(kept)).drop_columns("by_model"))
 
     def splits_of(self, queries: list[str]) -> np.ndarray:
         """The split of further queries: the one that they have here, or else that of their hash."""
@@ -145,7 +155,11 @@ def to_labelled(
     firsts, labels, votes = merge_ratings(keys, ratings, len(scale), by_model)
     if repeated := int((votes.sum(1) > 1).sum()):
         say(f"{repeated:,} pairs have several ratings, and each takes their median.")
-    return Labelled(labelled_table(queries, titles, splits, firsts, labels, votes), scale, generated)
+    merged = labelled_table(queries, titles, splits, firsts, labels, votes)
+    if by_model.any():
+        by_people = {keys[row] for row in np.flatnonzero(((ratings >= 0) & ~by_model).any(1))}
+        merged = merged.append_column("by_model", pa.array([keys[row] not in by_people for row in firsts]))
+    return Labelled(merged, scale, generated)
 
 
 def _hold_out_only_people(ratings: np.ndarray, by_model: np.ndarray, splits: np.ndarray, source: str) -> np.ndarray:
