@@ -60,6 +60,7 @@ def test_a_later_stage_that_can_read_it_answers(fitted):
 def test_a_job_exits_0_and_a_resumed_one_gives_the_same_reasons(autorel, refusal, fitted, monkeypatch):
     Path("in.csv").write_text("query,title\n" + "".join(f"sofa,Alder sofa\n{THAI},{n}\n" for n in range(4)), "utf-8")
     job = ["annotate", f"workdir={fitted}", "input=in.csv", "device=cpu", "chunk_rows=2"]
+    assert "About 4 pairs would stay ungraded" in autorel(*job, "dry_run=true")
     assert "stage=multilingual" in autorel(*job, "output=calm.csv")
     assert Path("calm.csv").read_text("utf-8").count("cannot read it") == 4
     interrupt(autorel, monkeypatch, *job, "output=out.csv")
@@ -69,6 +70,13 @@ def test_a_job_exits_0_and_a_resumed_one_gives_the_same_reasons(autorel, refusal
 
     Path("in.csv").write_text(f"query,title\n{THAI},{THAI}\n", "utf-8")
     assert "No row was graded" in refusal(*job, "output=none.csv")
+
+
+def test_compare_leaves_it_unjudged(autorel, fitted):
+    rows = ["cheap sofa,1,Alder sofa,1", f"cheap sofa,2,{THAI},2", "cheap lamp,3,Alder lamp,1"]
+    Path("run.csv").write_text("\n".join(["query,product_id,title,rank", *rows]), "utf-8")
+    assert "cannot read it" in autorel("compare", f"workdir={fitted}", "runs=run.csv", "output=out", "device=cpu")
+    assert pq.read_table("out/unjudged.parquet")["title"].to_pylist() == [THAI]
 
 
 def test_held_out_scoring_leaves_out_some_unreadable_rows_and_refuses_most(workdir):

@@ -18,6 +18,7 @@ from autorel.errors import AutorelError
 from autorel.jobs.chunks import Chunks
 from autorel.jobs.labeller import Labeller
 from autorel.scoring.cpu import usable_cores
+from autorel.signals import sigterm_kept
 from autorel.store.workdir import Workdir
 
 RETRIES = 3
@@ -73,7 +74,8 @@ class Cluster:
         import ray.data
 
         try:
-            ray.init(**options, log_to_driver=False, logging_level=logging.ERROR)
+            with sigterm_kept():  # Ray's own handler would exit with 15, and say nothing.
+                ray.init(**options, log_to_driver=False, logging_level=logging.ERROR)
         except ConnectionError as error:
             raise AutorelError(f"There is no Ray cluster at ray.address={self.address}.") from error
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)

@@ -31,7 +31,7 @@ def forecast(task: Task, labeller: Labeller) -> None:
         seconds[stage] = time.perf_counter() - began
 
     walk = labeller.route(questions.queries, questions.titles, timed).walk
-    growth, answered = rows / max(len(sample), 1), cascade.answered_by(walk)
+    growth, answered = rows / max(len(sample), 1), cascade.answered_by(walk)[walk.grade >= 0]
     lines = [
         [
             cascade.names[stage],
@@ -42,6 +42,8 @@ def forecast(task: Task, labeller: Labeller) -> None:
         for stage in labeller.path
     ]
     show_table(["stage", "pairs scored", "time", "share answered"], lines)
+    if ungraded := len(questions.queries) - len(answered):
+        say(f"About {ungraded * growth:,.0f} pairs would stay ungraded, as no stage can read or score them.")
     cost = walk.cost(cascade.costs).sum() * growth
     say(
         f"From a sample of {len(sample):,}: {rows:,} rows would take about "

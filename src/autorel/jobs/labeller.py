@@ -109,7 +109,7 @@ class Labeller:
         for stage in self.path:
             waiting, scores = routing.waiting(stage), np.full((len(queries), len(self.cascade.grades)), np.nan)
             rows = np.sort(np.concatenate([waiting, unread]))
-            for row in unread:
+            for row in unread.tolist():
                 self.failures.pop((queries[row], titles[row]), None)
             for scored, probabilities in score(stage, rows) if score else self.score(stage, rows, queries, titles):
                 scores[scored] = probabilities

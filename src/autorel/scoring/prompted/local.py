@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer
 from tokenizers.processors import TemplateProcessing
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from autorel.console import say
 from autorel.errors import AutorelError
 from autorel.scoring.encoding import PairEncoder, Tokens
 from autorel.scoring.engine import Engine
-from autorel.scoring.models import count_parameters, fetching, has_bf16, is_decoder, require_memory
+from autorel.scoring.models import count_parameters, fetching, has_bf16, is_decoder, load_config, require_memory
 from autorel.scoring.prompted.prompt import Prompt
 from autorel.scoring.prompted.rubric import Prompted
 
@@ -96,15 +96,17 @@ def _load(recipe: Prompted, device: torch.device) -> tuple[Any, Any]:
     halved = has_bf16(device) if recipe.precision == "auto" else recipe.precision == "bf16"
     dtype = torch.bfloat16 if halved else torch.float32
     with fetching(recipe.model):
-        config = AutoConfig.from_pretrained(recipe.model)
+        config = load_config(recipe.model)
         if not is_decoder(config):
             raise AutorelError(
                 f"{recipe.model} does not write text, so it cannot be prompted. Take an instruction model."
             )
         advice = "Take a smaller model, or ask a server with stage.url=."
         require_memory(count_parameters(config) * dtype.itemsize, device, f"Prompting {recipe.model}", advice)
-        model = AutoModelForCausalLM.from_pretrained(recipe.model, dtype=dtype, device_map={"": device})
-        return AutoTokenizer.from_pretrained(recipe.model), model.eval()
+        model = AutoModelForCausalLM.from_pretrained(
+            recipe.model, config=config, dtype=dtype, device_map={"": device}, trust_remote_code=False
+        )
+        return AutoTokenizer.from_pretrained(recipe.model, trust_remote_code=False), model.eval()
 
 
 def _around_pair(tokenizer: Any, prompt: Prompt, model: str) -> tuple[str, str]:
