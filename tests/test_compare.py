@@ -337,7 +337,7 @@ def test_scores_that_tie_only_in_32_bits_are_reported(autorel):
     keys = ("compare", "runs=a.csv", "labels=l.qrels", "output=out", "k=1")
     assert "32-bit" in autorel(*keys, "runs=bare.csv")
     assert metrics()["runs"]["bare"]["ndcg"] == 0
-    assert "32-bit" not in autorel(*keys, "rank=rank")
+    assert "32-bit" not in autorel(*keys)
     assert metrics()["runs"]["a"]["ndcg"] == 1
 
 

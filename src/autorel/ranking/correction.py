@@ -138,7 +138,9 @@ class Correction:
     def _own_grades(self, queries: np.ndarray) -> Judgements:
         """The labels with the model's grade in place of each person's, which would pass for no error."""
         study, files = self._study, self._study.inputs.labels
-        own = Judgements.read(files, study.catalogue, study.grading.scale, [each.by_model.any(1) for each in files])
+        own = Judgements.read(
+            files, study.catalogue, study.grading.scale, [each.by_model.max(axis=1) for each in files]
+        )
         fresh = study.labels.rows < 0
         own = own.plus(study.labels.pairs[fresh], study.labels.grades[fresh])
         pairs = study.labels.pairs[np.isin(query_of(study.labels.pairs), queries)]

@@ -57,7 +57,7 @@ class Study:
             if run.rounded:
                 self.notes.append(
                     f"{run.rounded:,} scores of {run.name} tie with the next only as 32-bit floats, which is how "
-                    "trec_eval compares them. To keep their order, give a table with a rank column and rank=."
+                    "trec_eval compares them. To keep their order, give a table with a rank column."
                 )
 
     def unjudged(self, depth: int) -> np.ndarray:

@@ -45,7 +45,7 @@ class Filled:
     @cached_property
     def ratings(self) -> dict[int, list[int]]:
         """Everyone's places on the scale, by row."""
-        ratings = defaultdict(list)
+        ratings: dict[int, list[int]] = defaultdict(list)
         for response in self.responses:
             for row, places in response.places.items():
                 ratings[row] += places
