@@ -261,7 +261,7 @@ def test_an_audit_counts_in_the_next_cascade_but_never_replaces_the_datas_label(
     send("audit.csv", "pick=random", "size=300")
     fill("audit.csv", lambda row: other(GRADES[known["label"]]))
     review("filled=audit.csv")
-    printed = autorel("cascade", f"workdir={workdir}", "device=cpu", "router=paper")
+    printed = autorel("cascade", f"workdir={workdir}", "device=cpu", "router=paper", "force=true")
     assert "Added 299 pairs from review. Left out 1 that are in the data already." in printed
     scored = pq.read_table(workdir / "stages/minilm/scores.parquet")
     assert scored["label"][: len(before)] == before["label"]

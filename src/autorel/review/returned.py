@@ -145,7 +145,8 @@ def with_reviewed(labelled: Labelled, workdir: Workdir) -> Labelled:
     if not given:
         return labelled
     queries, titles = ([queue.rows[name][row].as_py() for queue, row, _ in given] for name in ("query", "title"))
-    keys, splits, own = list(map(pair_key, queries, titles)), labelled.splits_of(queries), set(_keys(labelled.table))
+    splits, labelled = labelled.splits_of(queries), labelled.overruled_on(queries, titles)
+    keys, own = list(map(pair_key, queries, titles)), set(_keys(labelled.table))
     hard = np.array([queue.about.pick == "uncertain" for queue, _, _ in given])
     unused = {
         "are in the data already": np.array([key in own for key in keys]),
