@@ -8,6 +8,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from autorel.store.stages import digest_folder
 from autorel.training.recipe import Recipe
 
 ANNOTATE = ("annotate", "workdir=work", "input=pairs.csv", "device=cpu")
@@ -41,13 +42,22 @@ def test_both_cascades_answer_and_the_project_goes_on(autorel):
     assert "The report is in" in autorel("evaluate", "workdir=work")
 
 
-def test_stored_stages_are_up_to_date_even_with_a_new_recipe_field(autorel, monkeypatch):
+@pytest.fixture
+def released_digests(stored):
+    """The digests that the last release of format 1 gives these stages. The stored ones are older than that."""
+    for name, inputs in {"minilm2": "75a8e0e6099c330e", "minilm": "57835b9747b95e49"}.items():
+        path = Path("work/stages", name, "stage.json")
+        digests = {"inputs": inputs, "fingerprint": digest_folder(path.parent / "model", inputs)}
+        path.write_text(json.dumps(json.loads(path.read_text()) | digests))
+
+
+def test_stored_stages_are_up_to_date_even_with_a_new_recipe_field(autorel, monkeypatch, released_digests):
     newer = make_dataclass("Newer", [("smoothing", float, 0.0)], bases=(Recipe,), frozen=True)
     monkeypatch.setattr("autorel.commands.train.Recipe", newer)
     assert autorel("fit", "workdir=work", "device=cpu", "force=true").count("is up to date") == 2
 
 
-def test_a_stored_stage_is_exported_again_without_its_base_model(autorel):
+def test_a_stored_stage_is_exported_again_without_its_base_model(autorel, released_digests):
     printed = autorel("fit", "workdir=work", "device=cpu", "force=true", "stage.serve=float32")
     assert printed.count("keeps its weights") == printed.count("in float32") == 2
 

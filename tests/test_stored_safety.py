@@ -94,10 +94,15 @@ def test_a_checkpoint_runs_no_code_and_is_checked(monkeypatch):
     assert not Path("ran").exists()
 
 
-def test_a_stored_model_brings_no_code(autorel, tiny, monkeypatch, tmp_path):
+def test_an_adapter_brings_no_code_and_needs_its_own_base(autorel, tiny, monkeypatch, tmp_path):
     base = Path(shutil.copytree(tiny["llama"], "base"))
     quick = ("data=demo", "data.queries=100", "trainer.max_steps=1", "stage.serve=float32")
     autorel("train", *quick, "stage=smollm", "stage.model=base")
+    weights = base / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-40] + bytes(40))
+    with pytest.raises(AutorelError, match="have changed since smollm was trained"):
+        Workdir.at("runs/main").stage("smollm").check_model()
+
     folder = Path("runs/main/stages/smollm/model")
     for path in (Path("own_adapter.py"), base / "own.py"):
         path.write_text(MODULE)

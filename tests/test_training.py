@@ -176,6 +176,12 @@ def test_a_signal_during_training_gives_its_status_and_a_message(autorel, tiny, 
     assert f"Stopped by {stop.name}" in capsys.readouterr().err
 
 
+def test_torchrun_is_refused(refusal, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert "no torchrun" in refusal("train", *DATA)
+
+
 def test_qlora_trains_on_four_bit_weights(autorel, tiny):
     autorel("train", *DATA, LORA, f"stage.model={tiny['llama']}", "stage.lora.qlora=true", "trainer.max_steps=3")
     assert all(tensor.abs().max() > 0 for tensor in weights("runs/main", "smollm").values())

@@ -48,7 +48,7 @@ def learning_curve(workdir: Workdir, shares: list[float]) -> dict[str, Any]:
         probabilities, _ = score_held_out(made, part, project.machine)
         shutil.rmtree(folder, ignore_errors=True)
         outcomes.append((probabilities.argmax(1) == rows["label"].to_numpy())[judged].astype(np.float64))
-        points.append({"pairs": len(part.rows("train")), **resampled_mean(outcomes[-1], groups)._asdict()})
+        points.append({"pairs": len(part.rows("train")), **resampled_mean(outcomes[-1].astype(bool), groups)._asdict()})
     return {
         "stage": order.name,
         "points": points,

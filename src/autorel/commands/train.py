@@ -17,13 +17,13 @@ from autorel.errors import AutorelError, require, suggest
 from autorel.scoring.heldout import score_held_out
 from autorel.scoring.prompted.rubric import Prompted, write_prompted
 from autorel.store import documents
-from autorel.store.stages import Stage, StageInfo
+from autorel.store.stages import Stage, StageInfo, base_digest
 from autorel.store.workdir import check_stage_name
 from autorel.training import upkeep
 from autorel.training.lessons import inputs_digests
 from autorel.training.recipe import Hardware, Recipe
 
-ROUTING_KEYS = ("stages", "costs", "target", "scores", "router", "calibrator", "thresholds", "restore")
+ROUTING_KEYS = ("stages", "costs", "target", "scores", "router", "calibrator", "thresholds", "restore", "force")
 ORIGIN_KEYS = ("stage", "experiment", "seed", "teacher", "unlabelled")
 
 
@@ -114,7 +114,7 @@ class Order:
         if self.name not in infos:
             self.make(project, source, tracker)
             return
-        stage, base = project.stage(self.name), "" if self.prompted else upkeep.base_digest(self.recipe.model)
+        stage, base = project.stage(self.name), "" if self.prompted else base_digest(self.recipe.model)
         if reason := upkeep.why_stale(stage, self.digests(source, stage), base, source.labelled, infos):
             say(f"{self.name} is out of date: {reason}.")
             self.make(project, source, tracker, waiting)

@@ -1,6 +1,7 @@
 """A stage's folder: its model, what it was made from, and how it is served."""
 
 import hashlib
+import json
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -100,6 +101,14 @@ class Stage:
                 f"{self.model} is damaged: its files are not those that training saved. "
                 "Restore them from a copy, or train the stage again with autorel fit."
             )
+        adapter = self.model / "adapter_config.json"
+        if self.info.base and adapter.exists():
+            folder = json.loads(adapter.read_bytes())["base_model_name_or_path"]
+            if base_digest(folder) not in ("", self.info.base):
+                raise AutorelError(
+                    f"The weights in {folder} have changed since {self.info.name} was trained on top of them. "
+                    "Restore them, or train the stage again with autorel fit."
+                )
 
     def export_checksum(self) -> str:
         """Of all the files that the CPU engine reads."""
@@ -115,6 +124,13 @@ class Stage:
 
     def save_serving(self, serving: Serving) -> None:
         documents.save(serving, self.engine_folder(serving.engine) / "serving.json")
+
+
+def base_digest(model: str) -> str:
+    """Of the weights in a local folder. It is empty for a hub id, or a folder that has gone."""
+    folder = Path(model).expanduser()
+    files = sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")])
+    return digest_files(files) if files else ""
 
 
 def digest_folder(folder: Path, salt: str = "") -> str:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from itertools import product
 
 import msgspec
@@ -70,7 +70,7 @@ def inputs_digests(
     These differ in a setting that does not shape the weights, or spell the model's folder as one of ``models``.
     The hardware counts only where it shortens training, and a field with a default only when it has another value.
     """
-    settings = msgspec.to_builtins(recipe)
+    settings = asdict(recipe)
     for field in fields(recipe):
         if getattr(recipe, field.name) == field.default:
             del settings[field.name]

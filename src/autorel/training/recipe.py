@@ -65,6 +65,10 @@ class Hardware:
     checkpoint_seconds: Amount
 
     def node_rank(self) -> int:
+        if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_WORLD_SIZE", "1") != "1":
+            raise AutorelError(
+                "autorel starts its own ranks. Run it once on each node, with trainer=ddp and no torchrun."
+            )
         if self.num_nodes == 1:
             return 0
         if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK") if name not in os.environ]:

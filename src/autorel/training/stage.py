@@ -15,10 +15,11 @@ from autorel.console import duration, progress, say
 from autorel.data.labels import Labelled
 from autorel.data.writing import write_table
 from autorel.errors import AutorelError
+from autorel.routing.skill import majority_accuracy
 from autorel.scoring.cpu import usable_cores
 from autorel.scoring.encoding import PairEncoder, Tokens
 from autorel.store import documents
-from autorel.store.stages import Stage, StageInfo, digest_files, digest_folder
+from autorel.store.stages import Stage, StageInfo, base_digest, digest_files, digest_folder
 from autorel.training import backbone
 from autorel.training.batches import Examples
 from autorel.training.launch import launch
@@ -26,7 +27,7 @@ from autorel.training.lessons import Lesson, split_lessons
 from autorel.training.plan import Outcome, Plan
 from autorel.training.recipe import Hardware, Recipe
 from autorel.training.run import Watch, read_checkpoint, run
-from autorel.training.upkeep import base_digest, trained_queries
+from autorel.training.upkeep import trained_queries
 
 PROBE_ROWS = {"train": 256, "calibration": 512}
 MAX_UNREADABLE_SHARE = 0.1
@@ -111,6 +112,7 @@ def train_stage(
     if outcome.validation["loss"] is None:
         raise AutorelError(f"Training {recipe.name} diverged. Lower stage.lr.")
     measured = {name: value or 0.0 for name, value in outcome.validation.items()}
+    measured["commonest_grade"] = majority_accuracy(validation.targets.argmax(1))
     made.folder.mkdir()
     (prepared / "model").rename(made.model)
     _save_best(plan, made.model)
@@ -134,7 +136,10 @@ def train_stage(
         base=base,
     )
     documents.save(info, made.folder / "stage.json")
-    say(f"Trained {recipe.name} in {duration(seconds)}: validation accuracy {measured['accuracy']:.3f}.")
+    say(
+        f"Trained {recipe.name} in {duration(seconds)}: validation accuracy {measured['accuracy']:.3f} "
+        f"(the commonest grade gets {measured['commonest_grade']:.3f})."
+    )
     return made
 
 

@@ -17,13 +17,6 @@ from autorel.store.stages import Stage, StageInfo, digest_files
 from autorel.training.recipe import SAME_WEIGHTS, Recipe
 
 
-def base_digest(model: str) -> str:
-    """Of the weights in a local folder. It is empty for a hub id, or a folder that has gone."""
-    folder = Path(model).expanduser()
-    files = sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")])
-    return digest_files(files) if files else ""
-
-
 def leaked_query(stages: Iterable[Stage], labelled: Labelled) -> str | None:
     """A calibration or test query that shaped one of the stages, if there is any."""
     queries = labelled.rows("calibration", "test")["query"].unique().to_pylist()
