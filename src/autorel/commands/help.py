@@ -120,7 +120,8 @@ Write labels in another tool's format, or as a ranker's training set.
   format=NAME            qrels, quepid, opensearch, elasticsearch, pairs, triplets, lightgbm or xgboost
   min_confidence=0.8     leave out less confident grades
   gains=[0,1,2,3]        the number to write for each grade, worst first
-  index=NAME             for elasticsearch, with field=title and k=10; name= for opensearch
+  index=NAME             for elasticsearch, with field=title and k=10; check_index=false sends no script
+  name=NAME              for opensearch; a list over nested_limit=10000 is split into files
   negatives=1            for triplets; relevant=GRADE draws the line, and runs=[A] says which are hard
   features=[bm25,price]  for lightgbm and xgboost, the columns to learn from""",
 }
