@@ -23,9 +23,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pairs import Pairs
 
-from autorel.commands.settings import run_command
-from autorel.console import say, show_table
-from autorel.scoring.engine import Engine
+from autorel.cli.commands import run_command
+from autorel.console import format_table, say
+from autorel.scoring.backend import Backend
+from autorel.settings.values import parse_arguments
 from autorel.store.workdir import Workdir
 
 BLOCK = 100_000
@@ -59,7 +60,7 @@ def scale(arguments, folder, rows):
 
 
 def share(arguments, folder, rows):
-    inside, score = [], Engine.score
+    inside, score = [], Backend.score
 
     def watched(*given):
         began = time.perf_counter()
@@ -67,9 +68,9 @@ def share(arguments, folder, rows):
         inside.append(time.perf_counter() - began)
         return result
 
-    Engine.score, began = watched, time.perf_counter()
-    run_command("annotate", command(arguments, folder, folder / "out.parquet")[4:])
-    seconds, Engine.score = time.perf_counter() - began, score
+    Backend.score, began = watched, time.perf_counter()
+    run_command("annotate", parse_arguments(command(arguments, folder, folder / "out.parquet")[4:]))
+    seconds, Backend.score = time.perf_counter() - began, score
     cascade, answered = (
         Workdir.at(arguments.workdir).cascade(),
         pq.read_table(folder / "out.parquet")["stage"].to_pylist(),
@@ -78,7 +79,7 @@ def share(arguments, folder, rows):
     for depth, member in enumerate(stages):  # Exact for a cascade that skips no stage.
         predicted += (rows - sum(answered.count(each.name) for each in stages[:depth])) / member.pairs_per_second
     figures = [rows, seconds, rows / seconds, predicted, seconds / predicted, f"{1 - sum(inside) / seconds:.1%}"]
-    show_table(["rows", "seconds", "a second", "predicted", "ratio", "outside the models"], [figures])
+    print(format_table(["rows", "seconds", "a second", "predicted", "ratio", "outside the models"], [figures]))
 
 
 def kills(arguments, folder, rows):

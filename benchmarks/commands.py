@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from autorel.console import show_table
+from autorel.console import format_table
 
 SIZES = (10, 10_000, 100_000)
 ANNOTATOR = "import autorel, pandas, sys; autorel.Annotator.load(sys.argv[1]).annotate(pandas.read_csv('pairs.csv'))"
@@ -76,4 +76,6 @@ if __name__ == "__main__":
             write_inputs(labelled, count)
             columns.append(dict(timings(str(root), count)))
     names = max(columns, key=len)
-    show_table(["pairs", *map(str, arguments.sizes)], [[n, *(c.get(n, "") for c in columns[1:])] for n in names])
+    print(
+        format_table(["pairs", *map(str, arguments.sizes)], [[n, *(c.get(n, "") for c in columns[1:])] for n in names])
+    )

@@ -7,13 +7,13 @@ import argparse
 
 import numpy as np
 
-from autorel.console import show_table
+from autorel.comparison.intervals import mean_interval, prediction_powered
+from autorel.comparison.measures import RankingMetrics
+from autorel.console import format_table
 from autorel.data.grades import Scale
-from autorel.ranking.grading import Grading
-from autorel.ranking.intervals import mean_interval, prediction_powered
-from autorel.ranking.judgements import Judgements
-from autorel.ranking.measures import Yardstick
-from autorel.ranking.runs import Run
+from autorel.qrels.grading import Grading
+from autorel.qrels.judgements import Judgements
+from autorel.qrels.runs import Run
 
 CANDIDATES, K, LEVEL = 20, 10, 0.9
 GRADING = Grading.of(Scale(("0", "1", "2", "3")))
@@ -41,7 +41,7 @@ def ndcg(grades: np.ndarray, scores: np.ndarray) -> np.ndarray:
     top = np.take_along_axis(pairs, np.argsort(-scores)[:, :K], 1).ravel()
     run = Run("", pairs.ravel(), top, np.tile(np.arange(K), len(grades)), 0)
     labels = Judgements(pairs.ravel(), grades.ravel(), np.arange(grades.size))
-    return Yardstick(labels, GRADING, K, queries).figures(run).ndcg
+    return RankingMetrics(labels, GRADING, K, queries).figures(run).ndcg
 
 
 def figures(rng: np.random.Generator, queries: int) -> dict[str, np.ndarray]:
@@ -78,7 +78,7 @@ def main() -> None:
     for sample in options.human:
         for name, result in coverage(options.draws, options.queries, sample, population).items():
             rows.append([sample, name, *result.values()])
-    show_table(["human queries", "figure", *result], rows)
+    print(format_table(["human queries", "figure", *result], rows))
 
 
 if __name__ == "__main__":

@@ -10,18 +10,18 @@ from itertools import combinations
 
 import numpy as np
 import pandas as pd
-from rankers import FEWEST_PRODUCTS, LEVEL, rankers
+from rankers import LEVEL, MIN_PRODUCTS, rankers
 from scipy import stats
 from sklearn.metrics import ndcg_score
 
-from autorel.console import show_table
+from autorel.comparison.intervals import mean_interval
+from autorel.console import format_table
 from autorel.data.grades import infer_scale
-from autorel.ranking.intervals import mean_interval
 
 
 def ndcg_by_query(path: str) -> list[np.ndarray]:
     pairs = pd.read_parquet(path)
-    pairs = pairs[pairs.groupby("query")["query"].transform("size") >= FEWEST_PRODUCTS]
+    pairs = pairs[pairs.groupby("query")["query"].transform("size") >= MIN_PRODUCTS]
     labels = pairs["label"].astype(str).tolist()
     gains, queries = infer_scale(labels, path).encode(labels, path), pairs.groupby("query").indices.values()
     return [
@@ -50,7 +50,7 @@ def main() -> None:
         for name, cases in figures.items():
             ours, plain = np.transpose([coverage(values, queries, options.draws, rng) for values in cases])
             rows.append([queries, name, ours.mean(), ours.min(), plain.mean(), plain.min()])
-    show_table(["queries", "figure", "compare, mean", "worst", "plain t, mean", "worst"], rows)
+    print(format_table(["queries", "figure", "compare, mean", "worst", "plain t, mean", "worst"], rows))
 
 
 if __name__ == "__main__":

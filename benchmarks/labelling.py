@@ -21,7 +21,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pairs import Pairs
 
-from autorel.console import say, show_table
+from autorel.console import format_table, say
 from autorel.store.workdir import Workdir
 
 CONTESTANT = Path(__file__).with_name("contestant.py")
@@ -66,7 +66,7 @@ def prepare(arguments, folder):
     """A cascade of this stage alone, and its weights as a plain model for the peer."""
     import torch
 
-    from autorel.scoring.models import load_saved
+    from autorel.models.pretrained import load_saved
 
     shutil.rmtree(folder / "work", ignore_errors=True)
     shutil.copytree(arguments.workdir, folder / "work")
@@ -152,7 +152,11 @@ def main(arguments, folder):
             if titles == "short" and not arguments.quick:
                 rivals = {*rivals, *(peer for peer in peers if peer.name == "torch-bf16")}  # It starts soonest.
                 races.append(["shell", titles, *race(ours, rivals, size, arguments.shell_rounds, source, folder)])
-    show_table(["through", "titles", "pairs", "autorel a second", "peer a second", "its back end", "ratio"], races)
+    print(
+        format_table(
+            ["through", "titles", "pairs", "autorel a second", "peer a second", "its back end", "ratio"], races
+        )
+    )
 
     rows, test, reference = [], test.slice(0, arguments.test_rows), None
     for contestant in sorted((ours, *peers), key=lambda each: each.name != "torch"):
@@ -168,7 +172,7 @@ def main(arguments, folder):
         rows.append([f"{contestant.name} {contestant.version}", *tuned, *figures])
         contestant.process.communicate("")
     tuned = [f"{titles}: rate at batch" for titles in tunings]
-    show_table(["", *tuned, "agrees with float32", f"accuracy on {len(test):,} test rows", "peak MB"], rows)
+    print(format_table(["", *tuned, "agrees with float32", f"accuracy on {len(test):,} test rows", "peak MB"], rows))
 
 
 if __name__ == "__main__":

@@ -11,8 +11,9 @@ from pathlib import Path
 import torch
 from transformers import AutoModel, AutoTokenizer, LlamaConfig
 
-from autorel.commands.settings import run_command
+from autorel.cli.commands import run_command
 from autorel.console import say
+from autorel.settings.values import parse_arguments
 
 SHAPE = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_key_value_heads": 8}
 
@@ -35,5 +36,5 @@ if not arguments.only_make:
     ballast = torch.empty(spare, dtype=torch.uint8, device="cuda")
     torch.cuda.reset_peak_memory_stats()
     keys = [f"data.path={arguments.data}", f"workdir={arguments.folder / 'work'}", f"stage.model={model}"]
-    run_command("train", [*keys, "stage=llama8b", "stage.lora.qlora=true", "trainer.max_steps=10"])
+    run_command("train", parse_arguments([*keys, "stage=llama8b", "stage.lora.qlora=true", "trainer.max_steps=10"]))
     say(f"At most {(torch.cuda.max_memory_allocated() - spare) / 2**30:.1f} GiB were in use, of {arguments.gib:g}.")

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from autorel.data.text import clean
+from autorel.tables.text import clean
 
 
 class Pairs:

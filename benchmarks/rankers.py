@@ -20,11 +20,12 @@ import pyarrow.parquet as pq
 from scipy.stats import kendalltau
 from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
 
-from autorel.commands.settings import run_command
-from autorel.console import say, show_table
-from autorel.ranking.intervals import mean_interval, prediction_powered
+from autorel.cli.commands import run_command
+from autorel.comparison.intervals import mean_interval, prediction_powered
+from autorel.console import format_table, say
+from autorel.settings.values import parse_arguments
 
-FEWEST_PRODUCTS, DRAWS, LEVEL = 10, 200, 0.9
+MIN_PRODUCTS, DRAWS, LEVEL = 10, 200, 0.9
 
 
 def words(text: str) -> list[str]:
@@ -70,7 +71,7 @@ def rankers(queries: list[str], titles: list[str]) -> dict[str, np.ndarray]:
 
 def per_query(folder: Path, runs: list[Path], *keys: str) -> dict[str, np.ndarray]:
     with contextlib.redirect_stdout(io.StringIO()):
-        run_command("compare", [f"runs=[{','.join(map(str, runs))}]", f"output={folder}", *keys])
+        run_command("compare", parse_arguments([f"runs=[{','.join(map(str, runs))}]", f"output={folder}", *keys]))
     table = pq.read_table(folder / "queries.parquet").sort_by("query_id")
     return {run.stem: table.filter(pc.equal(table["run"], run.stem))["ndcg"].to_numpy() for run in runs}
 
@@ -100,7 +101,7 @@ def main() -> None:
 
     table = pq.read_table(options.data, filters=[("split", "=", "test")])
     _, owners, sizes = np.unique(table["query_id"].to_numpy(), return_inverse=True, return_counts=True)
-    table = table.filter(sizes[owners] >= FEWEST_PRODUCTS).select(["query_id", "query", "product_id", "title", "label"])
+    table = table.filter(sizes[owners] >= MIN_PRODUCTS).select(["query_id", "query", "product_id", "title", "label"])
     folder.mkdir(parents=True, exist_ok=True)
     pq.write_table(table, folder / "people.parquet")
     runs = []
@@ -113,15 +114,17 @@ def main() -> None:
     names = sorted(human, key=lambda name: -human[name].mean())
     means = [[float(labels[name].mean()) for name in names] for labels in (human, model)]
     say(f"{len(human[names[0]]):,} queries, {len(table):,} pairs")
-    show_table(["ranker", "people", "cascade"], list(zip(names, *means, strict=True)))
+    print(format_table(["ranker", "people", "cascade"], list(zip(names, *means, strict=True))))
     say(f"Kendall's tau: {kendalltau(*means).statistic:.3f}")
     leads = [(human[a] - human[b], model[a] - model[b]) for a, b in combinations(names, 2)]
     clear = [by_model.mean() > 0 for by_people, by_model in leads if mean_interval(by_people, LEVEL).low > 0]
     say(f"People's labels separate {len(clear)} of {len(leads)} pairs of rankers; the cascade agrees on {sum(clear)}.")
     figures = {"NDCG": [(human[name], model[name]) for name in names], "difference": leads}
-    show_table(
-        [f"{options.human} human queries", "corrected width", "people alone", "ratio", "coverage"],
-        [[name, *narrowing(pairs, options.human)] for name, pairs in figures.items()],
+    print(
+        format_table(
+            [f"{options.human} human queries", "corrected width", "people alone", "ratio", "coverage"],
+            [[name, *narrowing(pairs, options.human)] for name, pairs in figures.items()],
+        )
     )
 
 

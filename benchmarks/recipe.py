@@ -15,14 +15,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from autorel.console import say, show_table
+from autorel.console import format_table, say
 from autorel.data.scores import Scores
-from autorel.report.metrics import quality
+from autorel.evaluation.metrics import quality
 from autorel.routing.crossfit import Sample
 from autorel.routing.search import Sweep
 from autorel.routing.target import Target
 from autorel.routing.tuning import Tuner
-from autorel.stats import resampled_mean, resampled_ratio
+from autorel.stats import clustered_interval, ratio_interval
 from autorel.store.workdir import Workdir
 
 SPREAD = "{:+.1f} ({:+.1f} to {:+.1f})"
@@ -50,8 +50,8 @@ def compare(runs):
         means = [np.mean([each[key] for each in figures]) for key in ("accuracy", "macro_f1", "kappa")]
         each_seed = " ".join(f"{each['accuracy']:.3f}" for each in figures)
         rows.append([name, *means, each_seed, np.mean([seconds for _, seconds in seeds])])
-    show_table(["", "accuracy", "macro-F1", "kappa", "by seed", "training seconds"], rows)
-    say("Gain in points: " + SPREAD.format(*resampled_mean(100 * (rights[1] - rights[0]), tests[0].groups)))
+    print(format_table(["", "accuracy", "macro-F1", "kappa", "by seed", "training seconds"], rows))
+    say("Gain in points: " + SPREAD.format(*clustered_interval(100 * (rights[1] - rights[0]), tests[0].groups)))
 
 
 def default(arguments, pool):
@@ -97,8 +97,8 @@ def distil(arguments, pool):
     (right, cost), (taught_right, taught_cost) = outcomes
     say(f"Cascades tuned to the teacher's accuracy, costs [1,3]: {right.mean():.3f} at {cost.mean():.2f} untaught,")
     say(f"{taught_right.mean():.3f} at {taught_cost.mean():.2f} taught.")
-    say("Accuracy change in points: " + SPREAD.format(*resampled_mean(100 * (taught_right - right), test.groups)))
-    say("Cost ratio: {:.2f} ({:.2f} to {:.2f})".format(*resampled_ratio(taught_cost, cost, test.groups)))
+    say("Accuracy change in points: " + SPREAD.format(*clustered_interval(100 * (taught_right - right), test.groups)))
+    say("Cost ratio: {:.2f} ({:.2f} to {:.2f})".format(*ratio_interval(taught_cost, cost, test.groups)))
 
 
 if __name__ == "__main__":

@@ -21,17 +21,17 @@ import numpy as np
 import pyarrow.parquet as pq
 from simulate_scores import simulate
 
-from autorel.console import show_table
+from autorel.console import format_table
 from autorel.data.scores import Scores, read_scores
 from autorel.errors import AutorelError
-from autorel.report.metrics import calibration_error
-from autorel.routing.crossfit import Sample, Views
+from autorel.evaluation.metrics import calibration_error
+from autorel.routing.crossfit import Predictions, Sample
+from autorel.routing.router import Thresholds
 from autorel.routing.search import Sweep
 from autorel.routing.skill import measure_skill
 from autorel.routing.target import Target
 from autorel.routing.tuning import Tuner
-from autorel.routing.walk import Thresholds
-from autorel.stats import resampled_mean, resampled_ratio
+from autorel.stats import clustered_interval, ratio_interval
 
 STAGES, COSTS = ["small", "medium", "large"], np.array([5.0, 50, 200])
 REAL_COSTS, TRUTH_CHUNK = np.array([1.0, 3, 20]), 25_000
@@ -59,7 +59,7 @@ def cost_to_reach(points, accuracy):
 
 
 def front(tuner, kind, test):
-    views = Views.of(test, tuner.families[kind].judge)
+    views = Predictions.of(test, tuner.families[kind].judge)
     walks = map(views.walk, tuner.rules(kind))
     return [(walk.cost(test.costs).mean(), (walk.grade == test.labels).mean()) for walk in walks]
 
@@ -92,7 +92,7 @@ def simulated(arguments):
             error = calibration_error(confidence, right)
             rows.append([noise, seed, large, ucci, paper, fused, paper / fused, cost.mean(), right.mean(), error])
     header = ["noise", "seed", "large", "ucci cost", "paper cost", "fused cost", "ratio"]
-    show_table([*header, "cost given paper/1.6", "its accuracy", "its ECE"], rows)
+    print(format_table([*header, "cost given paper/1.6", "its accuracy", "its ECE"], rows))
 
 
 def real(arguments):
@@ -103,12 +103,12 @@ def real(arguments):
         for confidences in ((0.9, 0.9), (None, None), (0.9, None)):
             tuned = [tuner.tune(Target(confidence=each)) for tuner, each in zip(tuners, confidences, strict=True)]
             (right, cost, confidence), (paper_right, paper_cost, _) = (measure(each.policy, test) for each in tuned)
-            gain = "{:+.1f} ({:+.1f} to {:+.1f})".format(*resampled_mean(100 * (right - paper_right), test.groups))
-            ratio = "{:.2f} ({:.2f} to {:.2f})".format(*resampled_ratio(paper_cost, cost, test.groups))
+            gain = "{:+.1f} ({:+.1f} to {:+.1f})".format(*clustered_interval(100 * (right - paper_right), test.groups))
+            ratio = "{:.2f} ({:.2f} to {:.2f})".format(*ratio_interval(paper_cost, cost, test.groups))
             figures = [right.mean(), paper_right.mean(), gain, cost.mean(), paper_cost.mean(), ratio]
             rows.append([Path(path).stem, confidences, tuned[0].kind, *figures, calibration_error(confidence, right)])
     header = ["table", "confidence (ours, paper)", "kind", "accuracy", "paper's", "gain in points", "cost", "paper's"]
-    show_table([*header, "paper's cost / ours", "ECE"], rows)
+    print(format_table([*header, "paper's cost / ours", "ECE"], rows))
 
 
 def population(path, split=None):
@@ -196,7 +196,7 @@ def guarantee(arguments):
         level = round(float(world.right[0].mean()) + 0.002, 3) if arguments.tables else 0.87
         targets = [Target(accuracy=level), Target(accuracy=level, confidence=None), Target()]
         rows += [[name, queries, *rates] for rates in guarantee_rates(world, queries, arguments.draws, targets)]
-    show_table(["world", "queries", "target", "missed", "its standard error", "refused", "mean cost"], rows)
+    print(format_table(["world", "queries", "target", "missed", "its standard error", "refused", "mean cost"], rows))
 
 
 def interval_coverage(world, queries, draws):
@@ -210,8 +210,8 @@ def interval_coverage(world, queries, draws):
     draw, held = query_sampler(world.groups), []
     for _ in range(draws):
         rows, groups = draw(queries)
-        estimates = [resampled_mean(values[rows], groups) for values in means.values()]
-        _, low, high = np.array([*estimates, resampled_ratio(cost[rows], np.full(len(rows), 3.0), groups)]).T
+        estimates = [clustered_interval(values[rows], groups) for values in means.values()]
+        _, low, high = np.array([*estimates, ratio_interval(cost[rows], np.full(len(rows), 3.0), groups)]).T
         held.append((low <= truths) & (truths <= high))
     return dict(zip([*means, "cost ratio"], np.mean(held, axis=0).tolist(), strict=True))
 
@@ -224,7 +224,7 @@ def intervals(arguments):
         for queries in arguments.queries:
             coverage = interval_coverage(world, queries, arguments.draws)
             rows.append([Path(path).stem, queries, *coverage.values()])
-    show_table(["table", "queries", *coverage], rows)
+    print(format_table(["table", "queries", *coverage], rows))
 
 
 def skill(arguments):
@@ -240,7 +240,11 @@ def skill(arguments):
             )
             figures = [own.log_loss, own.margin, own.shares_log_loss, own.is_clear]
             rows.append([Path(path).stem, name, *figures, sum(each.is_clear for each in others)])
-    show_table(["table", "stage", "log loss", "margin", "shares", "passes", f"shuffled, of {arguments.draws}"], rows)
+    print(
+        format_table(
+            ["table", "stage", "log loss", "margin", "shares", "passes", f"shuffled, of {arguments.draws}"], rows
+        )
+    )
 
 
 def timing(arguments):
@@ -256,7 +260,7 @@ def timing(arguments):
                 rows.append(
                     [size, search, time.perf_counter() - began, said.split("cross-validated: ")[1].split(" Always")[0]]
                 )
-    show_table(["rows", "thresholds", "seconds", "result"], rows)
+    print(format_table(["rows", "thresholds", "seconds", "result"], rows))
 
 
 if __name__ == "__main__":

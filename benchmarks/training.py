@@ -17,15 +17,16 @@ from datasets import Dataset
 from sentence_transformers import CrossEncoder
 from sentence_transformers.cross_encoder import CrossEncoderTrainer, CrossEncoderTrainingArguments
 
-from autorel.commands.settings import run_command
-from autorel.console import show_table
-from autorel.data.columns import Columns
+from autorel.cli.commands import run_command
+from autorel.console import format_table
 from autorel.data.labels import to_labelled
-from autorel.data.reading import read_table
 from autorel.data.scores import stage_probabilities
+from autorel.settings.values import parse_arguments
 from autorel.store.documents import load_table
 from autorel.store.workdir import Workdir
-from autorel.training.lessons import split_lessons
+from autorel.tables.columns import Columns
+from autorel.tables.reading import read_table
+from autorel.training.rows import split_lessons
 
 
 def peer(recipe, lesson, test, folder, bf16, seed):
@@ -59,7 +60,7 @@ def peer(recipe, lesson, test, folder, bf16, seed):
 
 def one_round(arguments, folder, seed):
     keys = [f"data.path={arguments.data}", f"workdir={folder}", "stage=minilm", f"stage.epochs={arguments.epochs}"]
-    run_command("train", [*keys, f"seed={seed}", *arguments.keys])
+    run_command("train", parse_arguments([*keys, f"seed={seed}", *arguments.keys]))
     stage = Workdir(Path(folder)).stage("minilm")
     scores = load_table(stage.scores)
     test = scores.filter(scores["split"].to_numpy() == "test")
@@ -79,7 +80,7 @@ def main(arguments, folder):
         ratios = [each["autorel"][0] / each[name][0] for each in rounds]
         spread = f"{np.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
         rows.append([name, np.median(rates), spread, rights.mean()])
-    show_table(["", "pairs a second", "autorel's ratio", "test accuracy"], rows)
+    print(format_table(["", "pairs a second", "autorel's ratio", "test accuracy"], rows))
 
 
 if __name__ == "__main__":

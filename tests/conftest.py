@@ -14,7 +14,7 @@ import tiny_models
 from filelock import FileLock
 
 from autorel.cli import main
-from autorel.scoring.engine import Engine
+from autorel.scoring.backend import Backend
 
 
 def run_cli(*arguments):
@@ -136,6 +136,6 @@ def unused_port():
 @pytest.fixture
 def scored(monkeypatch):
     """The number of pairs in each call to an engine."""
-    counts, score = [], Engine.score
-    monkeypatch.setattr(Engine, "score", lambda self, q, t: counts.append(len(q)) or score(self, q, t))
+    counts, score = [], Backend.score
+    monkeypatch.setattr(Backend, "score", lambda self, q, t: counts.append(len(q)) or score(self, q, t))
     return counts

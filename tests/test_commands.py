@@ -8,12 +8,12 @@ import pyarrow.parquet as pq
 import pytest
 
 import autorel as package
-from autorel.commands.settings import GROUPS, load_settings, options
-from autorel.commands.train import Order
 from autorel.data.demo import GRADES, generate
 from autorel.data.splits import TRAIN, assign_splits
-from autorel.data.text import query_hashes
+from autorel.pipeline.presets import GROUPS, options, preset
+from autorel.pipeline.stage_spec import StageSpec
 from autorel.store.workdir import Workdir
+from autorel.tables.text import query_hashes
 
 
 def contents(folder):
@@ -33,7 +33,10 @@ def quick(tiny):
 def test_every_shipped_config_composes():
     for group in GROUPS:
         for name in set(options(group)) - {"encoder", "decoder"}:
-            assert Order(load_settings("fit", {group: name})).name
+            if group in ("stage", "trainer", "experiment"):
+                assert StageSpec.from_keys({group: name}).name
+            else:
+                assert preset(group, name, name)
 
 
 def test_a_spreadsheet_with_its_own_names_is_remembered(autorel, quick):

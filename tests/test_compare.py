@@ -13,10 +13,10 @@ import pytest
 from coverage_of_intervals import CANDIDATES, coverage, figures, ndcg, simulate
 from scipy import stats
 
-from autorel.data.writing import write_table
-from autorel.ranking.facets import Facet
-from autorel.ranking.intervals import prediction_powered
-from autorel.ranking.slices import find_slices
+from autorel.comparison.facets import Facet
+from autorel.comparison.intervals import prediction_powered
+from autorel.comparison.slices import find_slices
+from autorel.tables.writing import write_table
 
 NAMES = np.array(["Irrelevant", "Complement", "Substitute", "Exact"])
 BOTH = ("compare", "runs=[old.run,new.run]", "output=out")

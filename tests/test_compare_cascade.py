@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from autorel.data import demo
-from autorel.data.text import query_hashes
-from autorel.data.writing import write_table
 from autorel.store.workdir import Workdir
+from autorel.tables.text import query_hashes
+from autorel.tables.writing import write_table
 
 
 @pytest.fixture

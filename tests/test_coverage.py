@@ -8,20 +8,20 @@ from scipy import stats
 from autorel.routing.crossfit import Sample
 from autorel.routing.guarantee import lower_bound
 from autorel.routing.target import Target
-from autorel.stats import clustered_mean, resampled_mean, resampled_ratio
+from autorel.stats import clustered_interval, clustered_mean, ratio_interval
 
 
 def test_five_queries_that_agree_by_chance_give_no_narrower_an_interval_than_independent_pairs():
     sizes, hits = [14, 18, 14, 18, 14], [11, 14, 11, 14, 11]
     right = np.concatenate([np.arange(size) < hit for size, hit in zip(sizes, hits, strict=True)])
-    _, low, high = resampled_mean(right, np.repeat(np.arange(5), sizes))
+    _, low, high = clustered_interval(right, np.repeat(np.arange(5), sizes))
     exact = stats.binomtest(61, 78).proportion_ci(0.9)
     assert low < exact.low < exact.high < high <= 1
 
 
 def test_a_sample_with_no_mistakes_or_of_one_query_leaves_doubt():
-    assert resampled_mean(np.ones(78, bool), np.arange(78) % 5).low < 0.9
-    assert resampled_mean(np.arange(78) < 60, np.zeros(78, int))[1:] == (0, 1)
+    assert clustered_interval(np.ones(78, bool), np.arange(78) % 5).low < 0.9
+    assert clustered_interval(np.arange(78) < 60, np.zeros(78, int))[1:] == (0, 1)
 
 
 def test_the_standard_error_of_single_rows_equals_scipys():
@@ -36,9 +36,9 @@ def test_intervals_and_bounds_hold_on_unequal_correlated_queries(queries):
         groups = np.repeat(np.arange(queries), rng.lognormal(2.3, 1, queries).astype(int) + 1)
         right, other = (rng.random(len(groups)) < rng.beta(a, 1, queries)[groups] for a in (4, 3))
         estimates = {
-            0.8: resampled_mean(right, groups),
-            0.05: resampled_mean(1.0 * right - other, groups),
-            1.8 / 1.75: resampled_ratio(1.0 + right, 1.0 + other, groups),
+            0.8: clustered_interval(right, groups),
+            0.05: clustered_interval(1.0 * right - other, groups),
+            1.8 / 1.75: ratio_interval(1.0 + right, 1.0 + other, groups),
         }
         inside = [low <= truth <= high for truth, (_, low, high) in estimates.items()]
         held.append([*inside, lower_bound(right, groups, 0.1).low <= 0.8])

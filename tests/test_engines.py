@@ -11,21 +11,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from autorel.commands.settings import load_settings
 from autorel.data.demo import generate
+from autorel.models.encoding import PairEncoder
+from autorel.models.graphs import float_graph, save_graph
+from autorel.models.pretrained import load_saved
+from autorel.pipeline.stage_spec import StageSpec
 from autorel.scoring import export
-from autorel.scoring.cpu import GRAPH, CpuEngine
-from autorel.scoring.encoding import PairEncoder
-from autorel.scoring.engine import plan_batches
-from autorel.scoring.gpu import TorchEngine
-from autorel.scoring.graphs import float_graph, save_graph
-from autorel.scoring.graphs.quantise import Quantiser
-from autorel.scoring.graphs.weights import round_together, weight_steps
-from autorel.scoring.models import load_saved
-from autorel.scoring.serving import Machine
+from autorel.scoring.backend import plan_batches
+from autorel.scoring.cpu import GRAPH, OnnxBackend
+from autorel.scoring.gpu import TorchBackend
+from autorel.scoring.int8.quantise import Quantiser
+from autorel.scoring.int8.weights import round_together, weight_steps
+from autorel.stages.runtime import Runtime
 from autorel.store.workdir import Workdir
 from autorel.training import backbone
-from autorel.training.recipe import Recipe
 
 CPU = torch.device("cpu")
 DEMO = generate(40)
@@ -35,7 +34,7 @@ ARCHITECTURES = ["bert", "xlm", "deberta", "llama", "gemma"]
 
 def saved(source, folder):
     """An untrained stage's model folder, and its encoder."""
-    recipe = load_settings("train", {"stage.model": str(source)}).typed("stage", Recipe)
+    recipe = StageSpec.from_keys({"stage.model": source}).recipe
     tokenizer = backbone.load_tokenizer(recipe, backbone.load_config(recipe))
     tokenizer.save_pretrained(folder)
     backbone.load_model(recipe, list("abcd"), tokenizer.pad_token_id, CPU).save_pretrained(folder)
@@ -63,7 +62,7 @@ def test_a_long_pair_loses_its_title_first(tiny, tmp_path):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_int8_is_near_float32_and_ignores_its_neighbours(tiny, tmp_path, architecture):
     encoder = saved(tiny[architecture], tmp_path / "model")
-    reference = TorchEngine(tmp_path / "model", encoder, 4, "float32", [CPU]).score(*PAIRS)
+    reference = TorchBackend(tmp_path / "model", encoder, 4, "float32", [CPU]).score(*PAIRS)
     graph = float_graph(load_saved(tmp_path / "model", 4, torch.float32, CPU), encoder)
     quantiser = Quantiser(graph).fit(encoder.encode(*PAIRS), tmp_path / "ranges" / GRAPH)
     errors = []
@@ -73,7 +72,7 @@ def test_int8_is_near_float32_and_ignores_its_neighbours(tiny, tmp_path, archite
     }.items():
         assert sum(node.op_type == "MatMulIntegerToFloat" for node in quantised.graph.node) >= 12
         save_graph(quantised, tmp_path / name / GRAPH)
-        engine = CpuEngine(tmp_path / name, encoder, 4)
+        engine = OnnxBackend(tmp_path / name, encoder, 4)
         together = engine.score(*PAIRS)
         errors.append(np.abs(together - reference).mean())
         alone = np.vstack([engine.score([query], [title]) for query, title in zip(*PAIRS, strict=True)])
@@ -121,8 +120,8 @@ def test_a_cpu_without_vnni_gives_the_same_probabilities(fitted):
 def test_a_stage_that_quantises_badly_is_served_in_float32(workdir, monkeypatch):
     stage = Workdir(workdir).stage("minilm")
     shutil.rmtree(stage.folder / "engines")
-    monkeypatch.setattr("autorel.scoring.graphs.quantise.weight_steps", lambda weights: np.abs(weights).max(0) * 9)
-    serving = Machine("cpu").prepare(stage)
+    monkeypatch.setattr("autorel.scoring.int8.quantise.weight_steps", lambda weights: np.abs(weights).max(0) * 9)
+    serving = Runtime("cpu").prepare(stage)
     assert (serving.precision, serving.agreement) == ("float32", 1.0)
 
 
@@ -144,7 +143,7 @@ def test_batches_hold_every_row_within_the_budget(pad):
 @pytest.mark.parametrize("architecture", ["bert", "llama"])
 def test_the_torch_engine_shares_work_and_survives_running_out_of_memory(tiny, tmp_path, monkeypatch, architecture):
     encoder = saved(tiny[architecture], tmp_path)
-    engine = TorchEngine(tmp_path, encoder, 4, "float32", [CPU, CPU])
+    engine = TorchBackend(tmp_path, encoder, 4, "float32", [CPU, CPU])
     alone = np.vstack([engine.score([query], [title]) for query, title in zip(*PAIRS, strict=True)])
     forward = engine._forward
 
@@ -154,7 +153,7 @@ def test_the_torch_engine_shares_work_and_survives_running_out_of_memory(tiny, t
         return forward(tokens, rows)
 
     monkeypatch.setattr(engine, "_forward", cramped)
-    monkeypatch.setattr("autorel.scoring.engine.SLAB", 100)
+    monkeypatch.setattr("autorel.scoring.backend.SLAB", 100)
     np.testing.assert_allclose(engine.score(*PAIRS), alone, atol=1e-5)
     assert engine.budget < 512
 
@@ -169,7 +168,7 @@ def test_labelling_imports_neither_torch_nor_lightning(fitted):
 
 
 def test_time_lost_to_other_processes_is_not_a_cpu_stages_cost(fitted):
-    engine = Machine("cpu", workers=1).open(Workdir(fitted).stage("minilm"))
+    engine = Runtime("cpu", workers=1).open(Workdir(fitted).stage("minilm"))
     began = engine.clock()
     engine.score(*PAIRS)
     working = engine.clock()

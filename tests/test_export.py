@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from autorel.data.writing import write_table
+from autorel.tables.writing import write_table
 
 COLUMNS = ("query_id", "query", "product_id", "title", "grade", "confidence", "bm25")
 ROWS = [

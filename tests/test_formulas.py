@@ -9,9 +9,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from autorel.data.columns import Columns
-from autorel.data.reading import read_table
-from autorel.data.writing import write_table
+from autorel.tables.columns import Columns
+from autorel.tables.reading import read_table
+from autorel.tables.writing import write_table
 
 NEEDS = Columns().needs("query", "title")
 FORMULAS = ["=1+1", "+1+1", "-1+1", "@SUM(1)", " =1+1", "a;=1+1;", "a\n=1+1;", 'a;"=1+1";']

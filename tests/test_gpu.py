@@ -11,7 +11,7 @@ from test_training import DATA, assert_same_weights, plain_probabilities, weight
 
 from autorel import Annotator
 from autorel.data.scores import stage_probabilities
-from autorel.scoring.serving import Machine
+from autorel.stages.runtime import Runtime
 from autorel.store.workdir import Workdir
 
 pytestmark = pytest.mark.gpu
@@ -53,7 +53,7 @@ def test_recorded_steps_match_plain_ones(autorel, tiny, monkeypatch):
     monkeypatch.setattr(torch.cuda, "make_graphed_callables", lambda *a, **k: shapes.append(a) or record(*a, **k))
     autorel("train", *shared, "stage.lr=1e-3", "workdir=recorded", "trainer=gpu")
     assert 0 < len(shapes) <= 4
-    monkeypatch.setattr("autorel.training.replay.MOST_VALUES", 0)
+    monkeypatch.setattr("autorel.training.cuda_graphs.MAX_VALUES", 0)
     autorel("train", *shared, "stage.lr=1e-3", "workdir=plain", "trainer=gpu")
     assert_same_weights(weights("recorded", "minilm"), weights("plain", "minilm"), 5e-4)
 
@@ -67,7 +67,7 @@ def test_a_cascade_from_a_cpu_is_rechecked_and_answers_alike(workdir, capsys):
 
 
 def test_batches_shrink_when_the_card_is_full(workdir):
-    engine = Machine("gpu").open(Workdir(workdir).stage("minilm"))
+    engine = Runtime("gpu").open(Workdir(workdir).stage("minilm"))
     pairs = [f"red sofa {number}" for number in range(8000)], ["Alder classic sofa, red " * 20] * 8000
     roomy, budget = engine.score(*pairs), engine.budget
     torch.cuda.empty_cache()

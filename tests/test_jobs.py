@@ -18,12 +18,12 @@ from msgspec.structs import replace
 
 from autorel import Annotator
 from autorel.data.demo import generate
-from autorel.data.writing import write_table
-from autorel.jobs.cache import Cache
+from autorel.inference.cache import Cache
 from autorel.jobs.folder import JobFolder
 from autorel.store import documents
 from autorel.store.stages import Stage
 from autorel.store.workdir import Workdir, exclusively
+from autorel.tables.writing import write_table
 
 
 def many_pairs(count):
@@ -147,7 +147,7 @@ def test_a_second_job_on_one_output_is_refused(refusal, job):
 def test_stages_take_turns_when_memory_is_short(fitted, monkeypatch):
     demo = generate(50)
     roomy = Annotator.load(fitted, device="cpu").annotate(demo)
-    monkeypatch.setattr("autorel.scoring.serving.free_memory", lambda: 0)
+    monkeypatch.setattr("autorel.stages.runtime.free_memory", lambda: 0)
     annotator = Annotator.load(fitted, device="cpu")
     assert annotator.annotate(demo) == roomy
     assert list(annotator._labeller.scorers) == [1]

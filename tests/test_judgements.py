@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from autorel import AutorelError
-from autorel.data.files import File
-from autorel.ranking.trec import RUN, read_trec
+from autorel.qrels.trec import RUN, read_trec
 from autorel.store.workdir import Workdir
+from autorel.tables.files import File
 
 QRELS = "1 0 101 3\n1 0 102 0\n1 0 103 2\n"
 TREC_RUN = "1 Q0 101 1 3 a\n1 Q0 103 2 2 a\n1 Q0 102 3 1 a\n"

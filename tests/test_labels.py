@@ -11,11 +11,11 @@ import pytest
 
 from autorel import AutorelError
 from autorel.data import public
-from autorel.data.columns import Columns
 from autorel.data.grades import Scale, infer_scale
 from autorel.data.labels import read_ratings, to_labelled
 from autorel.data.splits import assign_splits
-from autorel.data.text import query_hashes
+from autorel.tables.columns import Columns
+from autorel.tables.text import query_hashes
 
 QUERIES = [f"query {number}" for number in range(2000)]
 

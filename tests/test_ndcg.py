@@ -10,7 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 from ir_measures import RR, P, nDCG
 
-from autorel.commands.settings import run_command
+from autorel.cli.commands import run_command
+from autorel.settings.values import parse_arguments
 
 
 def generate(seed, grades=(0, 1, 2, 3)):
@@ -34,7 +35,9 @@ def generate(seed, grades=(0, 1, 2, 3)):
 
 
 def figures(*keys, run="a.run", labels="labels.qrels"):
-    return run_command("compare", [f"runs={run}", f"labels={labels}", "output=out", *keys])["runs"]["a"]
+    return run_command("compare", parse_arguments([f"runs={run}", f"labels={labels}", "output=out", *keys]))["runs"][
+        "a"
+    ]
 
 
 @pytest.mark.parametrize(("seed", "k"), [(0, 1), (1, 3), (2, 10), (3, 10), (4, 50)])

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from autorel.commands.help import COMMANDS
-from autorel.commands.settings import CONF, GROUPS, load_settings, options
+from autorel.cli.commands import COMMANDS
 from autorel.data.demo import GRADES, generate
+from autorel.pipeline.presets import GROUPS, options, preset
+from autorel.settings.base import flatten
 
 ROOT = Path(__file__).parent.parent
 
@@ -49,9 +50,8 @@ def test_help_loads_no_library():
 
 def test_the_docs_name_every_key_and_command():
     docs = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
-    keys = {key for command in COMMANDS for key in load_settings(command, {}).flat()}
-    for group in GROUPS:
-        keys |= {key for name in options(group) for key in load_settings("fit", {group: name}).flat()}
+    keys = {key for settings in COMMANDS.values() for key in settings.known_keys()}
+    for group in set(GROUPS) - {"experiment"}:
+        keys |= {key for name in options(group) for key, _ in flatten(preset(group, name, name), f"{group}.")}
     hidden = {"data.name", "logger.name", "router.name", "thresholds.name", "calibrator._target_"}
     assert {key for key in keys - hidden if f"`{key}" not in docs} == set()
-    assert {path.stem for path in CONF.glob("*.yaml")} - {"project", "tables"} <= set(COMMANDS)

@@ -17,12 +17,12 @@ import transformers
 import yaml
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from autorel.commands.settings import CONF
 from autorel.data.grades import ESCI, Scale
 from autorel.errors import AutorelError
+from autorel.pipeline.presets import CONF
 from autorel.scoring.prompted.budget import Budget
-from autorel.scoring.prompted.local import LEAD_IN, LocalJudge
-from autorel.scoring.prompted.remote import RemoteJudge
+from autorel.scoring.prompted.local import LEAD_IN, LocalPromptScorer
+from autorel.scoring.prompted.remote import RemotePromptScorer
 from autorel.scoring.prompted.rubric import Prompted, read_prompted, write_prompted
 
 SCALE = Scale(ESCI)
@@ -70,7 +70,7 @@ def chat_model(tmp_path_factory):
 
 def judge_of(model, scale=SCALE, **settings):
     recipe = replace(DEFAULT, **{"model": model, "precision": "float32", **settings})
-    return LocalJudge(recipe, recipe.prompt(scale), on_gpu=False)
+    return LocalPromptScorer(recipe, recipe.prompt(scale), on_gpu=False)
 
 
 def by_plain_transformers(folder, prompt, query, title):
@@ -207,8 +207,8 @@ def test_auto_precision_is_rechecked_on_other_hardware(autorel, chat_model, monk
     job = ["annotate", "input=in.csv", "output=out.csv", "device=cpu"]
     assert "Rechecking" not in autorel(*job)
     has_bf16(True)
-    monkeypatch.setattr("autorel.jobs.labeller.RECHECK_AGREEMENT", 0)  # A random model's grades are near ties.
-    monkeypatch.setattr("autorel.jobs.labeller.RECHECK_LOSS", 1)
+    monkeypatch.setattr("autorel.inference.labeller.RECHECK_AGREEMENT", 0)  # A random model's grades are near ties.
+    monkeypatch.setattr("autorel.inference.labeller.RECHECK_LOSS", 1)
     assert "Rechecking it on prompted-bf16" in autorel(*job)
     assert cascade_precision() == "bf16"
 
@@ -225,10 +225,12 @@ def test_a_real_server_gives_the_models_own_answers(tmp_path, unused_port):
             assert server.poll() is None and time.monotonic() < deadline, (tmp_path / "log").read_text()
             time.sleep(0.2)
         recipe = replace(SERVED, url=f"http://127.0.0.1:{port}/v1", model=folder, max_tokens=1, concurrency=2)
-        judge = RemoteJudge(recipe, prompt := recipe.prompt(SCALE), None, Budget(1))
+        judge = RemotePromptScorer(recipe, prompt := recipe.prompt(SCALE), None, Budget(1))
         probabilities = judge.score(QUERIES, TITLES)
         with pytest.raises(AutorelError, match=r"stage\.url"):
-            RemoteJudge(replace(recipe, url=f"http://127.0.0.1:{port}"), prompt, None, Budget(1)).score(QUERIES, TITLES)
+            RemotePromptScorer(replace(recipe, url=f"http://127.0.0.1:{port}"), prompt, None, Budget(1)).score(
+                QUERIES, TITLES
+            )
     finally:
         server.kill()
         server.wait()

@@ -21,14 +21,14 @@ import pyarrow.parquet as pq
 import pytest
 import yaml
 
-from autorel.commands.settings import CONF
 from autorel.data.grades import ESCI, Scale
 from autorel.errors import AutorelError
+from autorel.pipeline.presets import CONF
 from autorel.scoring.prompted import server as client
 from autorel.scoring.prompted.budget import Budget
-from autorel.scoring.prompted.remote import FAILURES_IN_A_ROW, RemoteJudge
+from autorel.scoring.prompted.remote import FAILURES_IN_A_ROW, RemotePromptScorer
 from autorel.scoring.prompted.rubric import Prompted, write_prompted
-from autorel.scoring.serving import Machine
+from autorel.stages.runtime import Runtime
 from autorel.store.workdir import Workdir
 
 DEFAULT = msgspec.convert(yaml.safe_load((CONF / "stage" / "prompted.yaml").read_text()), Prompted)
@@ -101,7 +101,7 @@ def mock(monkeypatch):
 def judge(mock, tmp_path):
     def make(**settings):
         recipe = replace(DEFAULT, **{"url": mock.url, "price_input": 2, "price_output": 10, "retries": 2, **settings})
-        return RemoteJudge(recipe, recipe.prompt(Scale(ESCI)), tmp_path / "cache", Budget(recipe.max_dollars))
+        return RemotePromptScorer(recipe, recipe.prompt(Scale(ESCI)), tmp_path / "cache", Budget(recipe.max_dollars))
 
     return make
 
@@ -335,10 +335,10 @@ def test_concurrency_does_not_overshoot_the_cap(mock, judge, usage):
 
 def test_the_cap_outlasts_reopening_the_stage(mock, tmp_path):
     recipe = replace(DEFAULT, url=mock.url, price_input=2, price_output=10, max_dollars=0.01)
-    stage, machine = write_prompted(tmp_path / "stage", recipe, Scale(ESCI), []), Machine(cache=tmp_path / "cache")
+    stage, runtime = write_prompted(tmp_path / "stage", recipe, Scale(ESCI), []), Runtime(cache=tmp_path / "cache")
     for _ in range(3):
         with pytest.raises(AutorelError, match="spending cap"):
-            machine.open(stage).score(*pairs(200))
+            runtime.open(stage).score(*pairs(200))
     assert 0 < len(mock.seen) * (200 * 2 + 10) / 1e6 <= 0.01
 
 

@@ -21,10 +21,10 @@ from fsspec.implementations.arrow import ArrowFSWrapper
 from tenacity import retry, stop_after_delay, wait_fixed
 
 from autorel import AutorelError
-from autorel.data import files
-from autorel.data.columns import Columns
-from autorel.data.reading import read_table
-from autorel.data.writing import check_writable, creating, write_table
+from autorel.tables import files
+from autorel.tables.columns import Columns
+from autorel.tables.reading import read_table
+from autorel.tables.writing import check_writable, creating, write_table
 
 NEEDS = Columns().needs("query", "title")
 TABLE = pa.table({"query": ["desk"], "title": ["Oak desk"]})

@@ -15,15 +15,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from autorel.data import reading
 from autorel.data.demo import GRADES
 from autorel.data.grades import Scale
 from autorel.data.labels import Labelled
 from autorel.data.splits import SPLITS, assign_splits
-from autorel.review.audit import measure
-from autorel.review.returned import with_reviewed
+from autorel.queues.audit import measure
+from autorel.queues.grade_store import with_reviewed
 from autorel.routing.target import Target
 from autorel.store.workdir import Workdir
+from autorel.tables import reading
 
 AWKWARD = ["=1+1", "+49 30", "-2+3", "@SUM(1;2)", "007", "1/2/2024", "1E5", "a;=2+2", "'tis", '27" Écran, 日本', "TRUE"]
 

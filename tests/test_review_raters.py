@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from autorel.data.demo import GRADES
-from autorel.review.queues import load_queue
-from autorel.review.returned import stored
+from autorel.queues.grade_store import stored
+from autorel.queues.queues import load_queue
 from autorel.store.workdir import Workdir
 
 QUEUE, AUDIT = "r53c7f05ba9", "rabb0dadecd"

@@ -15,15 +15,15 @@ from sklearn.isotonic import IsotonicRegression
 from sklearn.linear_model import LogisticRegression
 
 from autorel import AutorelError
-from autorel.report.metrics import calibration_error
+from autorel.evaluation.metrics import calibration_error
 from autorel.routing import calibrators
-from autorel.routing.crossfit import Sample, Views
-from autorel.routing.judges import Separate
+from autorel.routing.combiners import Separate
+from autorel.routing.crossfit import Predictions, Sample
 from autorel.routing.logistic import logit
+from autorel.routing.router import Thresholds
 from autorel.routing.search import Optuna, Problem, Sweep
 from autorel.routing.target import Target
 from autorel.routing.tuning import Tuner
-from autorel.routing.walk import Thresholds
 
 TABLE = ("scores=s.parquet", "costs=[5,50,200]")
 STAGES = ["small", "medium", "large"]
@@ -108,7 +108,7 @@ def test_a_grade_never_predicted_takes_the_global_curve(world):
 
 def test_the_sweep_finds_what_trying_every_threshold_finds(world):
     sample = world[0][np.arange(150)]
-    views = Views.of(sample, Separate.fit(sample.probabilities, sample.labels, calibrators.Isotonic()))
+    views = Predictions.of(sample, Separate.fit(sample.probabilities, sample.labels, calibrators.Isotonic()))
     problem = Problem(views, np.eye(5)[sample.labels], priced=False, budget=40)
     grids = [[-1, *np.unique(views.after(sample.stages[: stage + 1]).confidence)] for stage in range(3)]
     every = [problem.measure(Thresholds(sample.stages, tau))[1:] for tau in product(*grids)]

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from autorel.errors import AutorelError
+from autorel.models.pretrained import load_saved
 from autorel.routing.calibrators import Calibrator
-from autorel.scoring.models import load_saved
-from autorel.scoring.serving import Machine
+from autorel.stages.runtime import Runtime
 from autorel.store import documents
 from autorel.store.workdir import Workdir
 from autorel.training.run import read_checkpoint
@@ -76,7 +76,7 @@ def test_a_stored_origin_reads_no_variable_and_sets_no_other_key(autorel, refusa
 def test_a_stored_name_cannot_be_a_path(workdir, name, key):
     change(workdir / "stages/minilm" / name, **{key: "../../x"})
     with pytest.raises(AutorelError, match=key):
-        Machine("cpu").prepare(Workdir(workdir).stage("minilm"))
+        Runtime("cpu").prepare(Workdir(workdir).stage("minilm"))
 
 
 def test_a_checkpoint_runs_no_code_and_is_checked(monkeypatch):
@@ -126,6 +126,6 @@ def test_a_changed_model_file_is_refused_wherever_it_is_read(workdir, monkeypatc
     path.write_bytes(content.replace(b'"red"', b'"rod"') if name == "tokenizer.json" else content[:-40] + bytes(40))
     if name == "model.safetensors":
         shutil.rmtree(stage.folder / "engines")
-    monkeypatch.setattr(Machine, "engine", lambda *_: engine)
+    monkeypatch.setattr(Runtime, "engine", lambda *_: engine)
     with pytest.raises(AutorelError, match="model is damaged"):
-        Machine("cpu").open(stage)
+        Runtime("cpu").open(stage)

@@ -11,12 +11,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from autorel import AutorelError
-from autorel.commands.arguments import text_value
-from autorel.data.cells import to_numbers
-from autorel.data.columns import Columns
-from autorel.data.files import File
-from autorel.data.reading import read_batches, read_table
-from autorel.data.writing import check_fits, check_writable, write_table
+from autorel.settings.values import text_value
+from autorel.tables.cells import to_numbers
+from autorel.tables.columns import Columns
+from autorel.tables.files import File
+from autorel.tables.reading import read_batches, read_table
+from autorel.tables.writing import check_fits, check_writable, write_table
 
 NEEDS = Columns().needs("query", "title")
 PAIRS = (["null", "NA"], ['27" monitor', "lamp, tall"])

@@ -15,13 +15,12 @@ from peft import AutoPeftModelForSequenceClassification
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, BertForSequenceClassification
 
-from autorel.commands.settings import load_settings
 from autorel.data.demo import GRADES, generate
 from autorel.data.scores import stage_probabilities
+from autorel.pipeline.stage_spec import StageSpec
 from autorel.training import backbone
 from autorel.training.batches import epoch_batches
 from autorel.training.dropout import WideDropout
-from autorel.training.recipe import Recipe
 
 ROOT = Path(__file__).parent.parent
 DATA = ("data=demo", "data.queries=100")
@@ -164,7 +163,7 @@ def test_a_stopped_run_on_a_cluster_resumes_to_the_same_weights(autorel, tiny, s
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGHUP, signal.SIGTERM])
 def test_a_signal_during_training_gives_its_status_and_a_message(autorel, tiny, monkeypatch, capsys, stop):
-    monkeypatch.setattr("autorel.training.module.Grader.training_step", lambda *_: signal.raise_signal(stop))
+    monkeypatch.setattr("autorel.training.module.StageModule.training_step", lambda *_: signal.raise_signal(stop))
     outer = signal.signal(stop, signal.SIG_DFL)  # Tests that run in the background ignore some signals.
     try:
         with pytest.raises(SystemExit) as ended:
@@ -191,7 +190,7 @@ def test_qlora_trains_on_four_bit_weights(autorel, tiny):
 
 def recipe_of(stage, model, qlora=False):
     given = {"stage": stage, "stage.model": str(model)} | ({"stage.lora.qlora": "true"} if qlora else {})
-    return load_settings("train", given).typed("stage", Recipe)
+    return StageSpec.from_keys(given).recipe
 
 
 def test_a_rerankers_score_becomes_the_head(tiny, tmp_path):

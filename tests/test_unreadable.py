@@ -11,9 +11,9 @@ from test_jobs import interrupt
 
 from autorel import Annotator
 from autorel.errors import AutorelError
-from autorel.scoring import heldout
-from autorel.scoring.encoding import PairEncoder
-from autorel.scoring.serving import Machine
+from autorel.models.encoding import PairEncoder
+from autorel.stages import heldout
+from autorel.stages.runtime import Runtime
 from autorel.store.workdir import Workdir
 
 THAI = "โซฟาสีแดงสามที่นั่ง"
@@ -88,7 +88,7 @@ def test_held_out_scoring_leaves_out_some_unreadable_rows_and_refuses_most(workd
         titles = pa.array(np.where(unreadable, THAI, rows["title"].to_pylist()).tolist())
         table = rows.set_column(rows.column_names.index("title"), "title", titles)
         labelled = SimpleNamespace(scale=stage.scale, rows=lambda *splits: table)
-        return np.isnan(heldout.score_held_out(stage, labelled, Machine("cpu"))[0]).any(1), unreadable
+        return np.isnan(heldout.score_held_out(stage, labelled, Runtime("cpu"))[0]).any(1), unreadable
 
     np.testing.assert_array_equal(*score(0.2))
     with pytest.raises(AutorelError, match="stage=multilingual"):

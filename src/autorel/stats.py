@@ -15,6 +15,10 @@ UNSEEN_QUERY = 0.3
 """Allows for a large, unusual query that the sample missed. It was set by measuring coverage on real labels."""
 
 
+ROUNDING = 1e-12
+"""Differences this small are floating-point error."""
+
+
 class Estimate(NamedTuple):
     value: float
     low: float
@@ -73,7 +77,7 @@ def student_mean(values: np.ndarray, groups: np.ndarray) -> StudentMean:
     return StudentMean(mean, error, max(effective_groups(groups) - 1, 1))
 
 
-def resampled_mean(values: np.ndarray, groups: np.ndarray, level: float = 0.9) -> Estimate:
+def clustered_interval(values: np.ndarray, groups: np.ndarray, level: float = 0.9) -> Estimate:
     """The mean with a two-sided interval. Pass booleans for a proportion, whose interval stays within 0 to 1."""
     student = student_mean(values, groups)
     margin = student.margin((1 - level) / 2)
@@ -82,7 +86,7 @@ def resampled_mean(values: np.ndarray, groups: np.ndarray, level: float = 0.9) -
     return Estimate(student.mean, max(student.mean - margin, lowest), min(student.mean + margin, highest))
 
 
-def resampled_ratio(top: np.ndarray, bottom: np.ndarray, groups: np.ndarray, level: float = 0.9) -> Estimate:
+def ratio_interval(top: np.ndarray, bottom: np.ndarray, groups: np.ndarray, level: float = 0.9) -> Estimate:
     """``top.sum() / bottom.sum()``, both positive, with an interval that is symmetric in the ratio's logarithm."""
     ratio = float(top.sum() / bottom.sum())
     factor = float(np.exp(student_mean(top / top.mean() - bottom / bottom.mean(), groups).margin((1 - level) / 2)))

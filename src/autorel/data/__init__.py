@@ -1,1 +1,1 @@
-"""Tables in and out, grade scales, splits, public sets and the demo catalogue."""
+"""Grade scales, labelled pairs, splits, score tables and public data sets."""

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from autorel.data.text import fold
 from autorel.errors import AutorelError
+from autorel.tables.text import fold
 
 ESCI = ("Irrelevant", "Complement", "Substitute", "Exact")
 WANDS = ("Irrelevant", "Partial", "Exact")
 KNOWN = (("Irrelevant", "Exact"), WANDS, ESCI, ("I", "C", "S", "E"), ("False", "True"))
-MOST_GRADES = 101
+MAX_GRADES = 101
 STRAY_SHARE = 0.005
 FAR_GAP = 5
 
@@ -35,8 +35,8 @@ class Scale:
     names: tuple[str, ...]
 
     def __post_init__(self) -> None:
-        if not 2 <= len(self.names) <= MOST_GRADES or len(self._indices) < len(self.names):
-            raise AutorelError(f"A scale needs 2 to {MOST_GRADES} different grades, and this one is {self}.")
+        if not 2 <= len(self.names) <= MAX_GRADES or len(self._indices) < len(self.names):
+            raise AutorelError(f"A scale needs 2 to {MAX_GRADES} different grades, and this one is {self}.")
 
     def __len__(self) -> int:
         return len(self.names)
@@ -104,7 +104,7 @@ def refuse_strays(counts: Mapping[float, int], source: str, gap: int) -> None:
     strays = [
         number for number in far if len(main) > 1 and (abs(number) in (99, 999, 9999) or (even and rare >= set(far)))
     ]
-    if total > 50 and 2 < len(numbers) <= MOST_GRADES:
+    if total > 50 and 2 < len(numbers) <= MAX_GRADES:
         strays += [number for number in sorted(rare) if sum(abs(number - other) < gap for other in numbers) == 1]
     if strays:
         raise AutorelError(

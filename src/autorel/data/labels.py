@@ -9,13 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from autorel.console import say
-from autorel.data.cells import texts
-from autorel.data.columns import Columns, find_column
 from autorel.data.grades import Scale, infer_scale, parse_label
 from autorel.data.splits import SPLITS, TRAIN, assign_splits
-from autorel.data.text import fold
 from autorel.data.titles import require_varied_titles
 from autorel.errors import AutorelError
+from autorel.tables.cells import texts
+from autorel.tables.columns import Columns, find_column
+from autorel.tables.text import fold
 
 HUMAN = "human"
 """The ``stage`` of a grade that ``annotate`` copied from people's labels."""

@@ -9,9 +9,9 @@ import pyarrow.parquet as pq
 
 from autorel.console import say
 from autorel.data.grades import ESCI
-from autorel.data.reading import read_table
-from autorel.data.text import query_hashes
 from autorel.errors import AutorelError
+from autorel.tables.reading import read_table
+from autorel.tables.text import query_hashes
 
 ESCI_URL = (
     "https://media.githubusercontent.com/media/amazon-science/esci-data/"

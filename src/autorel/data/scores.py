@@ -9,13 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from autorel.console import say
-from autorel.data.cells import texts, to_numbers
-from autorel.data.columns import find_column
 from autorel.data.grades import Scale
-from autorel.data.reading import read_table
 from autorel.data.splits import SPLITS, TRAIN, assign_splits
-from autorel.data.text import query_groups
 from autorel.errors import AutorelError
+from autorel.tables.cells import texts, to_numbers
+from autorel.tables.columns import find_column
+from autorel.tables.reading import read_table
+from autorel.tables.text import query_groups
 
 SCORE_COLUMN = re.compile(r"(.+)\.p(\d+)")
 SUM_TOLERANCE = 0.02
@@ -63,9 +63,10 @@ def with_stage(table: pa.Table, stage: str, probabilities: np.ndarray) -> pa.Tab
     return table
 
 
-def read_scores(path: str, encoding: str) -> Scores:
+def read_scores(paths: str | list[str], encoding: str) -> Scores:
     """Read a user's score table. Without a split column, half of the queries calibrate and half test."""
-    source = read_table(path, [{"query": ""}, {"label": ""}], encoding)
+    source = read_table(paths, [{"query": ""}, {"label": ""}], encoding)
+    path = paths if isinstance(paths, str) else ", ".join(paths)
     found: dict[str, dict[int, pa.ChunkedArray]] = {}
     for name, column in zip(source.column_names, source.columns, strict=True):
         if match := SCORE_COLUMN.fullmatch(name.strip()):

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autorel.data.text import fold, query_hashes
 from autorel.errors import AutorelError
+from autorel.tables.text import fold, query_hashes
 
 SPLITS = ("train", "calibration", "test")
 TRAIN, CALIBRATION, TEST = range(3)
-FEWEST_QUERIES = 5
+MIN_QUERIES = 5
 VALIDATION_SHARE = 0.1
 VALIDATION_ROWS = 10_000
 
@@ -62,10 +62,10 @@ def _stated_by_query(queries: Sequence[str], hashes: np.ndarray, stated: Sequenc
 def require_enough(queries: Sequence[str], splits: np.ndarray, needed: Sequence[int]) -> None:
     hashes = query_hashes(queries)
     for split in needed:
-        if (count := len(np.unique(hashes[splits == split]))) < FEWEST_QUERIES:
+        if (count := len(np.unique(hashes[splits == split]))) < MIN_QUERIES:
             raise AutorelError(
                 f"Too few queries to split: {count} of {len(np.unique(hashes))} fall in the {SPLITS[split]} rows, "
-                f"which need {FEWEST_QUERIES}. Label more queries; about 60 is the least that works."
+                f"which need {MIN_QUERIES}. Label more queries; about 60 is the least that works."
             )
 
 

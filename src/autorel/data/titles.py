@@ -3,9 +3,9 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from autorel.data.columns import Columns, find_column
-from autorel.data.text import fold
 from autorel.errors import AutorelError
+from autorel.tables.columns import Columns, find_column
+from autorel.tables.text import fold
 
 
 def require_varied_titles(table: pa.Table, columns: Columns, source: str, rows_per_query: float | None = None) -> None:

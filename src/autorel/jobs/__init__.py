@@ -1,1 +1,1 @@
-"""Labelling pairs with a cascade, from a few in memory to bulk jobs."""
+"""Bulk labelling: chunks, resuming and Ray."""

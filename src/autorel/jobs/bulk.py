@@ -11,21 +11,21 @@ from pathlib import Path
 import pyarrow as pa
 
 from autorel.console import progress, say
-from autorel.data.columns import Columns, add_columns, names_beside
-from autorel.data.files import File
 from autorel.data.grades import Scale
 from autorel.data.labels import merge_ratings, read_ratings
-from autorel.data.reading import concatenate, conform, merge_schemas, read_batches
-from autorel.data.text import pair_key
 from autorel.data.titles import require_varied_titles
-from autorel.data.writing import check_fits, write_batches
 from autorel.errors import AutorelError
-from autorel.jobs.answers import count_failed, output_columns
+from autorel.inference.answers import count_failed, output_columns
+from autorel.inference.labeller import Labeller
 from autorel.jobs.chunks import Chunks
 from autorel.jobs.folder import JobFolder, Manifest
-from autorel.jobs.labeller import Labeller
-from autorel.jobs.tally import Tally
+from autorel.jobs.stats import JobStats
 from autorel.store.workdir import exclusively
+from autorel.tables.columns import Columns, add_columns, names_beside
+from autorel.tables.files import File
+from autorel.tables.reading import concatenate, conform, merge_schemas, read_batches
+from autorel.tables.text import pair_key
+from autorel.tables.writing import check_fits, write_batches
 
 CHUNK_BYTES = 64 << 20
 
@@ -34,7 +34,7 @@ Scheduler = Callable[[Chunks, list[int], Labeller], Iterable[int]]
 
 
 @dataclass(frozen=True)
-class Task:
+class JobSpec:
     inputs: list[File]
     output: str
     known: list[File]
@@ -67,7 +67,7 @@ class Task:
         return {pair_key(*pairs[row]): int(label) for row, label in zip(firsts, labels, strict=True) if all(pairs[row])}
 
 
-def run_job(task: Task, labeller: Labeller, restart: bool, scheduler: Scheduler | None = None) -> None:
+def run_job(task: JobSpec, labeller: Labeller, restart: bool, scheduler: Scheduler | None = None) -> JobStats:
     folder = JobFolder(_folder_of(task.output, labeller))
     with exclusively(folder.lock, f"Another job is writing {task.output}. Wait for it, or choose another output."):
         try:
@@ -80,7 +80,8 @@ def run_job(task: Task, labeller: Labeller, restart: bool, scheduler: Scheduler 
         finally:
             if not folder.has_work():
                 shutil.rmtree(folder.root, ignore_errors=True)
-    tally.summarise(task.output, labeller)
+    if tally.failed or not tally.stages:
+        say(tally.summary(task.output, labeller))
     if tally.failed:
         raise AutorelError(
             f"A stage failed on {tally.failed:,} of {tally.rows:,} rows, which {task.output} has without a grade. "
@@ -89,6 +90,7 @@ def run_job(task: Task, labeller: Labeller, restart: bool, scheduler: Scheduler 
     if not tally.stages:
         cause = tally.reasons.most_common(1)[0][0] if tally.rows else "the input has no rows"
         raise AutorelError(f"No row was graded: {cause}.")
+    return tally
 
 
 def _folder_of(output: str, labeller: Labeller) -> Path:
@@ -97,7 +99,7 @@ def _folder_of(output: str, labeller: Labeller) -> Path:
     return labeller.workdir.root.absolute() / "jobs" / hashlib.sha256(output.encode()).hexdigest()[:16]
 
 
-def _identity(task: Task, labeller: Labeller) -> dict[str, str]:
+def _identity(task: JobSpec, labeller: Labeller) -> dict[str, str]:
     def digest(files: list[File]) -> str:
         return hashlib.sha256("".join(file.digest() for file in files).encode()).hexdigest()
 
@@ -110,7 +112,7 @@ def _identity(task: Task, labeller: Labeller) -> dict[str, str]:
     }
 
 
-def _resume_or_start(task: Task, labeller: Labeller, folder: JobFolder, restart: bool) -> Manifest:
+def _resume_or_start(task: JobSpec, labeller: Labeller, folder: JobFolder, restart: bool) -> Manifest:
     stamps = [file.stamp() for file in task.inputs]
     identity = _identity(task, labeller)
     manifest = None if restart else folder.manifest()
@@ -157,8 +159,8 @@ def _chunked(batches: Iterator[pa.Table], size: int) -> Iterator[pa.Table]:
 
 def _answer(
     chunks: Chunks, sizes: list[int], labeller: Labeller, scheduler: Scheduler | None, min_confidence: float | None
-) -> Tally:
-    tally, pending = Tally(labeller.cascade, min_confidence), []
+) -> JobStats:
+    tally, pending = JobStats(labeller.cascade, min_confidence), []
     for chunk in range(len(sizes)):
         answers = chunks.folder.read("answers", chunk) if chunks.folder.has("answers", chunk) else None
         if answers is not None and not count_failed(answers):
@@ -179,7 +181,7 @@ def _answer(
     return tally
 
 
-def _write(task: Task, folder: JobFolder, count: int, scale: Scale, reasons: bool) -> None:
+def _write(task: JobSpec, folder: JobFolder, count: int, scale: Scale, reasons: bool) -> None:
     own = merge_schemas(folder.schema(chunk) for chunk in range(count))
 
     def joined(chunk: int) -> pa.Table:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from autorel.data.columns import Columns
-from autorel.jobs.answers import Questions, count_failed
+from autorel.inference.answers import UniquePairs, count_failed
+from autorel.inference.labeller import Labeller, Scored
 from autorel.jobs.folder import JobFolder
-from autorel.jobs.labeller import Labeller, Scored
 from autorel.routing.policy import Routing
+from autorel.tables.columns import Columns
 
 
 @dataclass(frozen=True)
@@ -19,13 +19,13 @@ class Chunks:
     columns: Columns
     known: Mapping[bytes, int]
 
-    def questions(self, chunk: int) -> Questions:
-        return Questions(*self.columns.pairs(self.folder.read("rows", chunk)), self.known)
+    def questions(self, chunk: int) -> UniquePairs:
+        return UniquePairs(*self.columns.pairs(self.folder.read("rows", chunk)), self.known)
 
     def route(
         self,
         chunk: int,
-        questions: Questions,
+        questions: UniquePairs,
         labeller: Labeller,
         through: int | None = None,
         scored_elsewhere: bool = False,

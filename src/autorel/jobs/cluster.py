@@ -15,8 +15,8 @@ import numpy as np
 
 from autorel.bounds import Count
 from autorel.errors import AutorelError
+from autorel.inference.labeller import Labeller
 from autorel.jobs.chunks import Chunks
-from autorel.jobs.labeller import Labeller
 from autorel.scoring.cpu import usable_cores
 from autorel.signals import sigterm_kept
 from autorel.store.workdir import Workdir
@@ -46,9 +46,9 @@ class StageActor:
 class Cluster:
     """``actors`` and ``devices`` have one entry for each stage of the line-up."""
 
-    address: str | None
-    actors: list[Count] | None
-    devices: list[Literal["cpu", "gpu"]] | None
+    address: str | None = None
+    actors: list[Count] | None = None
+    devices: list[Literal["cpu", "gpu"]] | None = None
 
     def score(self, chunks: Chunks, pending: list[int], labeller: Labeller) -> Iterator[int]:
         names = labeller.cascade.names
@@ -89,13 +89,13 @@ class Cluster:
         if "gpu" in devices and not has_gpus:
             raise AutorelError("ray.devices asks for a GPU, and the cluster has none.")
         workdir = Workdir(labeller.workdir.root.absolute())
-        machine = replace(labeller.machines[0], cache=workdir.cache, workers=1)
-        if machine.max_dollars is not None:  # Each paid stage has its own actor, so each gets a part of the cap.
+        runtime = replace(labeller.runtimes[0], cache=workdir.cache, workers=1)
+        if runtime.max_dollars is not None:  # Each paid stage has its own actor, so each gets a part of the cap.
             paid = [workdir.stage_of(cascade.stages[stage]).info.recipe.get("url") for stage in labeller.path]
-            machine = replace(machine, max_dollars=machine.max_dollars / max(sum(map(bool, paid)), 1))
-        machines = [replace(machine, device=device) for device in devices]
+            runtime = replace(runtime, max_dollars=runtime.max_dollars / max(sum(map(bool, paid)), 1))
+        runtimes = [replace(runtime, device=device) for device in devices]
         chunks.folder.ledgers.mkdir(exist_ok=True)
-        shared = partial(Labeller, workdir, machines, cascade, chunks.folder.ledgers)
+        shared = partial(Labeller, workdir, runtimes, cascade, chunks.folder.ledgers)
         ray.get(ray.remote(num_gpus=int("gpu" in devices), max_retries=RETRIES)(_recheck).remote(shared))
 
         dataset = ray.data.from_items(

@@ -5,22 +5,23 @@ import time
 import numpy as np
 import pyarrow as pa
 
-from autorel.console import duration, progress, say, show_table
-from autorel.jobs.answers import Questions
-from autorel.jobs.bulk import Task
-from autorel.jobs.labeller import Labeller, Scored
+from autorel.console import duration, format_table, progress, say
+from autorel.inference.answers import UniquePairs
+from autorel.inference.labeller import Labeller, Scored
+from autorel.jobs.bulk import JobSpec
 
 SAMPLE_ROWS = 2000
 PAID_SAMPLE_ROWS = 200
 
 
-def forecast(task: Task, labeller: Labeller) -> None:
+def forecast(task: JobSpec, labeller: Labeller) -> tuple[dict[str, float], str]:
+    """The predicted figures, and their summary."""
     cascade = labeller.cascade
     prompted = any(cascade.stages[stage].engine == "prompted" for stage in labeller.path)
     began = time.perf_counter()
     rows, sample = _sample(task, PAID_SAMPLE_ROWS if prompted else SAMPLE_ROWS)
     reading = time.perf_counter() - began
-    questions = Questions(sample["query"].to_pylist(), sample["title"].to_pylist(), task.known_grades(cascade.scale))
+    questions = UniquePairs(sample["query"].to_pylist(), sample["title"].to_pylist(), task.known_grades(cascade.scale))
     seconds = dict.fromkeys(labeller.path, 0.0)
 
     def timed(stage: int, waiting: np.ndarray) -> Scored:
@@ -41,18 +42,19 @@ def forecast(task: Task, labeller: Labeller) -> None:
         ]
         for stage in labeller.path
     ]
-    show_table(["stage", "pairs scored", "time", "share answered"], lines)
+    table = format_table(["stage", "pairs scored", "time", "share answered"], lines)
     if ungraded := len(questions.queries) - len(answered):
         say(f"About {ungraded * growth:,.0f} pairs would stay ungraded, as no stage can read or score them.")
     cost = walk.cost(cascade.costs).sum() * growth
-    say(
-        f"From a sample of {len(sample):,}: {rows:,} rows would take about "
-        f"{duration(sum(seconds.values()) * growth + 2 * reading)} and cost "
+    total = sum(seconds.values()) * growth + 2 * reading
+    return {"rows": rows, "seconds": total, "cost": float(cost / 1e6 if cascade.dollars else cost)}, (
+        f"{table}\nFrom a sample of {len(sample):,}: {rows:,} rows would take about "
+        f"{duration(total)} and cost "
         f"{f'${cost / 1e6:.3g}' if cascade.dollars else f'{cost:,.0f}'}; less if pairs repeat. Nothing was written."
     )
 
 
-def _sample(task: Task, size: int) -> tuple[int, pa.Table]:
+def _sample(task: JobSpec, size: int) -> tuple[int, pa.Table]:
     """The number of rows, and those that drew the smallest random numbers."""
     rng, rows = np.random.default_rng(0), 0
     kept = pa.schema({"query": pa.string(), "title": pa.string(), "draw": pa.float64()}).empty_table()

@@ -1,1 +1,1 @@
-"""Metrics and the HTML pages."""
+"""Charts, pages and summaries. Nothing here computes a figure."""

@@ -6,12 +6,12 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 
-from autorel.report.evaluation import Evaluation
+from autorel.evaluation.evaluation import Evaluation
+from autorel.evaluation.metrics import confusion, reliability
 from autorel.report.html import BLUE, GREY, ORANGE
-from autorel.report.metrics import confusion, reliability
 
-FEWEST_IN_A_BIN = 10
-MOST_GRADES_DRAWN = 8
+MIN_IN_A_BIN = 10
+MAX_GRADES_DRAWN = 8
 
 
 def figures(evaluation: Evaluation) -> dict[str, Figure]:
@@ -70,7 +70,7 @@ def _coverage(evaluation: Evaluation) -> Figure:
 def _reliability(evaluation: Evaluation) -> Figure:
     """A row for each stage, and a column for each grade that it predicts."""
     cascade, test = evaluation.cascade, evaluation.test
-    grades = np.sort(np.argsort(-np.bincount(test.labels, minlength=len(cascade.grades)))[:MOST_GRADES_DRAWN])
+    grades = np.sort(np.argsort(-np.bincount(test.labels, minlength=len(cascade.grades)))[:MAX_GRADES_DRAWN])
     figure = Figure((min(9, 1 + 1.8 * len(grades)), 0.9 + 1.5 * len(cascade.names)))
     grid = figure.subplots(len(cascade.names), len(grades), sharex=True, sharey=True, squeeze=False)
     for stage, row in enumerate(grid):
@@ -81,7 +81,7 @@ def _reliability(evaluation: Evaluation) -> Figure:
             axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.7)
             for name, confidence, colour in versions:
                 stated, actual, counts = reliability(confidence[rows], test.right[stage, rows], bins=10)
-                full = counts >= FEWEST_IN_A_BIN
+                full = counts >= MIN_IN_A_BIN
                 axes.plot(stated[full], actual[full], ".-", color=colour, label=name)
             axes.text(0.04, 0.88, f"{rows.sum():,} pairs", color=GREY, fontsize=8)
             axes.set(title=cascade.grades[grade] if stage == 0 else "", xticks=[0, 0.5, 1], yticks=[0, 0.5, 1])
@@ -100,7 +100,7 @@ def _confusion(evaluation: Evaluation) -> Figure:
     axes.pcolormesh(*[np.arange(len(names))] * 2, shares, cmap="Blues", vmin=0, vmax=1)
     axes.set(xlabel="The cascade's grade", ylabel="People's label")
     axes.invert_yaxis()
-    if len(names) <= 2 * MOST_GRADES_DRAWN:
+    if len(names) <= 2 * MAX_GRADES_DRAWN:
         axes.set_xticks(range(len(names)), names)
         axes.set_yticks(range(len(names)), names)
         for (label, grade), count in np.ndenumerate(counts):

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from autorel.ranking.comparison import Comparison
-from autorel.ranking.judgements import UNJUDGED
-from autorel.ranking.measures import BAD_NDCG, DIAGNOSES
-from autorel.ranking.names import Names, product_of, query_of
-from autorel.ranking.runs import Run
-from autorel.ranking.study import Study
-from autorel.ranking.tables import TOP_POSITIONS, irrelevant_results
+from autorel.comparison.comparison import Comparison
+from autorel.comparison.judged_runs import JudgedRuns
+from autorel.comparison.measures import BAD_NDCG, DIAGNOSES
+from autorel.comparison.tables import TOP_POSITIONS, irrelevant_results
+from autorel.qrels.catalogue import Names, product_of, query_of
+from autorel.qrels.judgements import UNJUDGED
+from autorel.qrels.runs import Run
 from autorel.report.comparison_summary import conventions, savings
 from autorel.report.html import render
 
@@ -78,7 +78,7 @@ def _examples(comparison: Comparison, places: np.ndarray, change: np.ndarray, si
     ]
 
 
-def _results(study: Study, run: Run, queries: np.ndarray) -> dict[int, list[dict[str, Any]]]:
+def _results(study: JudgedRuns, run: Run, queries: np.ndarray) -> dict[int, list[dict[str, Any]]]:
     pairs, grading = run.top(min(study.k, SHOWN_RESULTS))[0], study.grading
     pairs = pairs[np.isin(query_of(pairs), queries)]
     results: dict[int, list[dict[str, Any]]] = {query: [] for query in queries.tolist()}

@@ -1,16 +1,14 @@
 """A comparison in the terminal."""
 
-from pathlib import Path
 from typing import Any
 
-from autorel.console import say, show_table
+from autorel.console import format_table
 
 SHOWN_CAUSES = 3
 
 
-def show_summary(metrics: dict[str, Any], page: Path) -> None:
-    for note in metrics["notes"]:
-        say(note)
+def summary(metrics: dict[str, Any]) -> str:
+    lines = list(metrics["notes"])
     k, human = metrics["k"], metrics.get("human")
     rows = []
     for name, run in metrics["runs"].items():
@@ -19,20 +17,20 @@ def show_summary(metrics: dict[str, Any], page: Path) -> None:
         if human:
             rows[-1].append(f"{run['corrected']:.4f} ({run['interval'][0]:.4f} to {run['interval'][1]:.4f})")
     header = ["", f"NDCG@{k}", f"P@{k}", f"MRR@{k}", "irrelevant", "judged", "by a model"]
-    show_table([*header, *["corrected NDCG"] * bool(human)], rows)
-    say(conventions(metrics))
+    lines.append(format_table([*header, *["corrected NDCG"] * bool(human)], rows))
+    lines.append(conventions(metrics))
     for words in metrics["verdicts"]:
-        say(words)
+        lines.append(words)
     if human:
-        say(savings(metrics))
+        lines.append(savings(metrics))
     for name, causes in metrics["causes"].items():
         for cause in causes[:SHOWN_CAUSES]:
             against = "" if metrics["differences"] else " against the ideal ranking"
-            say(
+            lines.append(
                 f"Cause in {name}: {cause['column']} = {cause['value']}, "
                 f"{cause['change']:+.4f}{against} on {cause['queries']:,} queries."
             )
-    say(f"The report is in {page}")
+    return "\n".join(lines)
 
 
 def conventions(metrics: dict[str, Any]) -> str:

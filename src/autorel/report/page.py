@@ -1,7 +1,7 @@
 """``report.html``"""
 
+from autorel.evaluation.evaluation import Evaluation
 from autorel.report.charts import figures
-from autorel.report.evaluation import Evaluation
 from autorel.report.html import render, style, svg
 
 

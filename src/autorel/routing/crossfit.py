@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from autorel.routing.judges import Judge
-from autorel.routing.walk import VOTE, Rule, Seen, View, Walk
+from autorel.routing.combiners import Combiner
+from autorel.routing.router import VOTE, Prediction, RouteState, Rule, StagePath
 
 FOLDS = 4
 
@@ -25,7 +25,7 @@ class Sample:
         return Sample(self.probabilities[:, rows], self.labels[rows], self.groups[rows], self.costs)
 
     @property
-    def stages(self) -> Seen:
+    def stages(self) -> StagePath:
         return tuple(range(len(self.costs)))
 
     @cached_property
@@ -38,45 +38,45 @@ class Sample:
         """The most accurate stage, and the cheapest of those."""
         return int(np.lexsort((self.costs, -self.right.sum(1)))[0])
 
-    def scores(self, seen: Seen, rows: np.ndarray) -> list[np.ndarray]:
+    def scores(self, seen: StagePath, rows: np.ndarray) -> list[np.ndarray]:
         return [self.probabilities[stage, rows] for stage in seen if stage != VOTE]
 
 
-class Views:
+class Predictions:
     """Every row's view after each set of stages, kept so that many rules can be tried quickly."""
 
-    def __init__(self, sample: Sample, judges: list[tuple[Judge, np.ndarray]]) -> None:
+    def __init__(self, sample: Sample, judges: list[tuple[Combiner, np.ndarray]]) -> None:
         self.sample, self.judges = sample, judges
         self._order = np.argsort(np.concatenate([rows for _, rows in judges]))
-        self._views: dict[Seen, View] = {}
+        self._views: dict[StagePath, Prediction] = {}
 
     @classmethod
-    def cross_fitted(cls, sample: Sample, fit: Callable[[Sample], Judge]) -> "Views":
+    def cross_fitted(cls, sample: Sample, fit: Callable[[Sample], Combiner]) -> "Predictions":
         folds = np.unique(sample.groups, return_inverse=True)[1] % FOLDS
         return cls(sample, [(fit(sample[folds != fold]), np.flatnonzero(folds == fold)) for fold in np.unique(folds)])
 
     @classmethod
-    def of(cls, sample: Sample, judge: Judge) -> "Views":
+    def of(cls, sample: Sample, judge: Combiner) -> "Predictions":
         return cls(sample, [(judge, np.arange(len(sample.labels)))])
 
     def _joined(self, parts: list[np.ndarray]) -> np.ndarray:
         return np.concatenate(parts)[self._order]
 
-    def after(self, seen: Seen) -> View:
+    def after(self, seen: StagePath) -> Prediction:
         if seen not in self._views:
             parts = [judge.view(seen, self.sample.scores(seen, rows)) for judge, rows in self.judges]
-            self._views[seen] = View(
+            self._views[seen] = Prediction(
                 self._joined([part.grade for part in parts]),
                 self._joined([part.confidence for part in parts]),
                 {more: self._joined([part.gains[more] for part in parts]) for more in parts[0].gains},
             )
         return self._views[seen]
 
-    def distribution(self, seen: Seen) -> np.ndarray:
+    def distribution(self, seen: StagePath) -> np.ndarray:
         return self._joined([judge.distribution(seen, self.sample.scores(seen, rows)) for judge, rows in self.judges])
 
-    def walk(self, rule: Rule) -> Walk:
-        return Walk(rule, len(self.sample.labels)).run(lambda seen, rows: self.after(seen)[rows])
+    def walk(self, rule: Rule) -> RouteState:
+        return RouteState(rule, len(self.sample.labels)).run(lambda seen, rows: self.after(seen)[rows])
 
     def cost(self, rule: Rule) -> float:
         return float(self.walk(rule).cost(self.sample.costs).mean())

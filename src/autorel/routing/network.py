@@ -10,8 +10,8 @@ import numpy as np
 
 HIDDEN = 48
 BATCH = 256
-MOST_STEPS = 2000
-MOST_EPOCHS = 25
+MAX_STEPS = 2000
+MAX_EPOCHS = 25
 RATE = 0.01
 DECAY = 0.1
 
@@ -51,7 +51,7 @@ def fit_network(
     first_gradient, second_gradient = gradient[:split].reshape(first.shape), gradient[split:].reshape(second.shape)
     first[:] = rng.normal(scale=width**-0.5, size=first.shape)
 
-    steps = int(np.clip(MOST_EPOCHS * rows / BATCH, 100, MOST_STEPS))
+    steps = int(np.clip(MAX_EPOCHS * rows / BATCH, 100, MAX_STEPS))
     for step, batch in enumerate(rng.integers(rows, size=(steps, BATCH)), 1):
         taken = inputs.take(batch, 0)
         hidden = np.maximum(taken @ first, 0)

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import msgspec
 import numpy as np
 
-from autorel.routing.judges import Judge
+from autorel.routing.combiners import Combiner
 from autorel.routing.logistic import binary_loss, fit_line, logit, sigmoid
-from autorel.routing.walk import VOTE, Rule, Seen, View, Walk, seen_of
+from autorel.routing.router import VOTE, Prediction, RouteState, Rule, StagePath, seen_of
 
 WORTH_CORRECTING = 3.0
 """The gain in log-likelihood that two parameters reach by chance one time in twenty."""
@@ -16,14 +16,14 @@ WORTH_CORRECTING = 3.0
 class Policy(msgspec.Struct):
     """A judge, a rule, and for each exit the line that makes confidence right among the pairs that take it."""
 
-    judge: Judge
+    judge: Combiner
     rule: Rule
     exits: dict[int, tuple[float, float]] = {}
 
     def start(self, rows: int) -> "Routing":
         return Routing(self, rows)
 
-    def route(self, probabilities: np.ndarray) -> Walk:
+    def route(self, probabilities: np.ndarray) -> RouteState:
         """Route stored scores of shape (stages, rows, grades)."""
         return self.routed(probabilities).walk
 
@@ -41,7 +41,7 @@ class Routing:
 
     def __init__(self, policy: Policy, rows: int) -> None:
         self.policy = policy
-        self.walk = Walk(policy.rule, rows)
+        self.walk = RouteState(policy.rule, rows)
         self.scores: dict[int, np.ndarray] = {}
 
     def waiting(self, stage: int) -> np.ndarray:
@@ -55,10 +55,10 @@ class Routing:
         self.walk.abandon(rows[np.isnan(probabilities).any(1)], stage)
         self.walk.advance(stage, self._look)
 
-    def _look(self, seen: Seen, rows: np.ndarray) -> View:
+    def _look(self, seen: StagePath, rows: np.ndarray) -> Prediction:
         return self.policy.judge.view(seen, _taken(self.scores, seen, rows))
 
-    def finish(self) -> Walk:
+    def finish(self) -> RouteState:
         walk = self.walk
         walk.advance(VOTE, self._look)
         for mask, (slope, intercept) in self.policy.exits.items():
@@ -78,11 +78,11 @@ class Routing:
         return result
 
 
-def _taken(scores: Mapping[int, np.ndarray], seen: Seen, rows: np.ndarray) -> list[np.ndarray]:
+def _taken(scores: Mapping[int, np.ndarray], seen: StagePath, rows: np.ndarray) -> list[np.ndarray]:
     return [scores[stage][rows] for stage in seen if stage != VOTE]
 
 
-def fit_exits(walk: Walk, labels: np.ndarray, among: np.ndarray | bool = True) -> dict[int, tuple[float, float]]:
+def fit_exits(walk: RouteState, labels: np.ndarray, among: np.ndarray | bool = True) -> dict[int, tuple[float, float]]:
     """Corrections for the exits where confidence is off: pairs that get far are harder than a late stage thinks.
 
     ``among`` is a mask of the rows to learn from.

@@ -6,11 +6,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from autorel.errors import AutorelError
-from autorel.routing.crossfit import Views
-from autorel.routing.walk import VOTE, Prices, Rule, Seen, Thresholds
+from autorel.routing.crossfit import Predictions
+from autorel.routing.router import VOTE, Prices, Rule, StagePath, Thresholds
 
 GRID_CELLS = 2**21
-MOST_EDGES = 1024
+MAX_EDGES = 1024
 FRONT_POINTS = 100
 PRICE_STEPS = 90
 RARELY = 0.002
@@ -24,15 +24,15 @@ class Problem:
     With a ``goal`` or a ``budget``, the one best rule matters; with neither, the whole front does.
     """
 
-    views: Views
+    views: Predictions
     truth: np.ndarray
     priced: bool
     goal: float | None = None
     budget: float | None = None
-    idle: Seen = ()
+    idle: StagePath = ()
     """Stages that add nothing to the cheaper ones, so that no pair goes on to them."""
 
-    def path_from(self, first: int) -> Seen:
+    def path_from(self, first: int) -> StagePath:
         return (first, *(stage for stage in self.views.sample.stages[first + 1 :] if stage not in self.idle))
 
     def reward(self, grades: np.ndarray) -> np.ndarray:
@@ -110,7 +110,7 @@ class Sweep:
         stages, costs = problem.views.sample.stages, problem.views.sample.costs
         views = [problem.views.after((*stages, VOTE)[: depth + 1]) for depth in range(len(stages) + 1)]
         rewards = [problem.reward(view.grade) for view in views]
-        size = int(min(MOST_EDGES, GRID_CELLS ** (1 / len(stages))))
+        size = int(min(MAX_EDGES, GRID_CELLS ** (1 / len(stages))))
         edges = [_edges(view.confidence, size) for view in views[:-1]]
         first_failed = [np.searchsorted(edge, view.confidence) for edge, view in zip(edges, views, strict=False)]
         accuracy, cost = np.array(rewards[0].mean()), np.array(float(costs[0]))

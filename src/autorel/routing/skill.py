@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from autorel.errors import AutorelError
-from autorel.routing.crossfit import Views
+from autorel.routing.crossfit import Predictions
 from autorel.routing.policy import Policy, fit_exits
-from autorel.routing.walk import Rule
+from autorel.routing.router import Rule
 from autorel.stats import student_mean
 
 RISK = 0.05
@@ -48,7 +48,7 @@ def majority_accuracy(labels: np.ndarray) -> float:
     return float(np.bincount(labels).max() / len(labels))
 
 
-def measure_skill(views: Views, rule: Rule, corrects_exits: bool) -> Skill:
+def measure_skill(views: Predictions, rule: Rule, corrects_exits: bool) -> Skill:
     """Score the probabilities that ``rule`` would serve, each from a judge and exits fitted without its query.
 
     Each query counts once, whatever its size, so that one very large query cannot hide the skill on all the others.

@@ -11,16 +11,16 @@ from threadpoolctl import threadpool_limits
 
 from autorel.errors import AutorelError
 from autorel.routing.calibrators import Calibrator, PerClassIsotonic, Platt, Uncalibrated
-from autorel.routing.crossfit import Sample, Views
+from autorel.routing.combiners import Combiner, Fused, Separate, stage_sets
+from autorel.routing.crossfit import Predictions, Sample
 from autorel.routing.guarantee import Bound, lower_bound
-from autorel.routing.judges import Fused, Judge, Separate, stage_sets
 from autorel.routing.logistic import log
 from autorel.routing.policy import Policy, fit_exits
+from autorel.routing.router import Prices, Rule, StagePath, Thresholds
 from autorel.routing.search import Fixed, Problem, Search
 from autorel.routing.skill import Skill, measure_skill
 from autorel.routing.target import Target
-from autorel.routing.walk import Prices, Rule, Seen, Thresholds
-from autorel.stats import clustered_mean, effective_groups
+from autorel.stats import ROUNDING, clustered_mean, effective_groups
 
 RISK_SHARES = {"single": 0.1, "paper": 0.1, "fused": 0.8}
 """The kinds of candidate from the simplest on, with the share of a guarantee's risk that each may spend."""
@@ -28,7 +28,6 @@ QUERIES_TO_SHARE_RISK = 250
 """With fewer effective queries the kinds cannot be told apart, and sharing the risk would only weaken each test."""
 SAME_COST = 1.03
 FRONTIER_POINTS = 30
-ROUNDING = 1e-12
 
 
 class Tuned(msgspec.Struct):
@@ -46,20 +45,20 @@ class Tuned(msgspec.Struct):
 class Family:
     """One kind of judge, cross-fitted for judging rules and fitted on all rows for use."""
 
-    def __init__(self, sample: Sample, fit: Callable[[Sample], Judge]) -> None:
+    def __init__(self, sample: Sample, fit: Callable[[Sample], Combiner]) -> None:
         self.sample, self._fit = sample, fit
 
     @cached_property
-    def views(self) -> Views:
-        return Views.cross_fitted(self.sample, self._fit)
+    def views(self) -> Predictions:
+        return Predictions.cross_fitted(self.sample, self._fit)
 
     @cached_property
-    def judge(self) -> Judge:
+    def judge(self) -> Combiner:
         return self._fit(self.sample)
 
     @cached_property
-    def served(self) -> Views:
-        return Views.of(self.sample, self.judge)
+    def served(self) -> Predictions:
+        return Predictions.of(self.sample, self.judge)
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,7 @@ class Tuner:
         def separate(default: Calibrator) -> Family:
             return Family(sample, lambda rows: Separate.fit(rows.probabilities, rows.labels, calibrator or default))
 
-        sets: list[Seen] = stage_sets(len(sample.stages)) if router == "fused" else [sample.stages]
+        sets: list[StagePath] = stage_sets(len(sample.stages)) if router == "fused" else [sample.stages]
         final = calibrator or Uncalibrated()
         fused = Family(sample, lambda rows: Fused.fit(rows.probabilities, rows.labels, rows.groups, final, sets, seed))
         self.families = {"single": separate(Platt()), "paper": separate(PerClassIsotonic()), "fused": fused}
@@ -133,7 +132,7 @@ class Tuner:
         return {"paper": 1.0} if self.router == "paper" or scarce else RISK_SHARES
 
     @cached_property
-    def _idle(self) -> Seen:
+    def _idle(self) -> StagePath:
         """The stages that do not clearly raise the cross-validated likelihood. A fusion always hopes that they will."""
         sample, views = self.sample, self.families["fused"].views
         labelled = np.arange(len(sample.labels)), sample.labels
@@ -258,13 +257,13 @@ def _simplest_of_cheapest(candidates: list[Candidate]) -> Candidate:
     return min((c for c in candidates if c.cost <= limit), key=lambda c: (kinds.index(c.kind), c.cost))
 
 
-def _straddling(views: Views, rules: list[Rule], budget: float) -> list[Prices]:
+def _straddling(views: Predictions, rules: list[Rule], budget: float) -> list[Prices]:
     """The cheapest priced rule that is over the budget but starts within it."""
     priced = [rule for rule in rules if isinstance(rule, Prices) and views.sample.costs[rule.path[0]] <= budget]
     return [rule for rule in priced if views.cost(rule) > budget][-1:]
 
 
-def _spending(views: Views, rule: Prices, budget: float) -> Prices:
+def _spending(views: Predictions, rule: Prices, budget: float) -> Prices:
     """The rule with its prices raised just enough to keep within the budget."""
 
     def raised(power: float) -> Prices:

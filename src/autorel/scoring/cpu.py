@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from autorel.scoring.encoding import PairEncoder, Tokens
-from autorel.scoring.engine import Engine
+from autorel.models.encoding import PairEncoder, Tokens
+from autorel.scoring.backend import Backend
 from autorel.store.documents import damaged
 
 GRAPH = "model.onnx"
 CACHED_VALUES = 120_000
 """About how many hidden values a batch holds, so that a layer's work stays in one core's cache."""
-FEWEST_TOKENS = 256
+MIN_TOKENS = 256
 
 
 def usable_cores() -> int:
@@ -41,11 +41,11 @@ def feed(session: onnxruntime.InferenceSession, tokens: Tokens, rows: np.ndarray
     return {input.name: getattr(batch, input.name) for input in session.get_inputs()}
 
 
-class CpuEngine(Engine):
+class OnnxBackend(Backend):
     def __init__(self, folder: Path, encoder: PairEncoder, grades: int, workers: int | None = None) -> None:
         self.session = open_session(folder / GRAPH)
         width = int(self.session.get_modelmeta().custom_metadata_map["width"])
-        budget = max(FEWEST_TOKENS, CACHED_VALUES // width)
+        budget = max(MIN_TOKENS, CACHED_VALUES // width)
         super().__init__(encoder, grades, workers or usable_cores(), budget, pad=False)
 
     def clock(self) -> float:

@@ -11,16 +11,16 @@ import torch
 
 from autorel.console import say
 from autorel.errors import AutorelError
-from autorel.scoring.cpu import GRAPH, CpuEngine
-from autorel.scoring.encoding import PairEncoder, Tokens
-from autorel.scoring.gpu import TorchEngine, visible_gpus
-from autorel.scoring.models import base_of, count_parameters, load_saved, memory_of, require_memory, saved_config
+from autorel.models.encoding import PairEncoder, Tokens
+from autorel.models.pretrained import base_of, count_parameters, load_saved, memory_of, require_memory, saved_config
+from autorel.scoring.cpu import GRAPH, OnnxBackend
+from autorel.scoring.gpu import TorchBackend, visible_gpus
 from autorel.store import documents
 from autorel.store.stages import Serving, Stage
 
-MOST_LOSS = 0.001
+MAX_LOSS = 0.001
 """The accuracy that an export may be expected to lose, taking float32's probabilities as the truth."""
-MOST_SHIFT = 0.025
+MAX_SHIFT = 0.025
 """The probability that an export may move between grades, on average."""
 FLOAT_SHARES = {"int8-tokens": 0.0, "int8-half": 0.5}
 """Where plain int8 strays, each token gets its own scale, and these shares of the activations stay in float32."""
@@ -34,7 +34,7 @@ def agreement(reference: np.ndarray, served: np.ndarray) -> tuple[bool, float]:
     if not read.any() or not np.isfinite(served).all():
         return False, 0.0
     loss = reference.max(1) - reference[np.arange(len(served)), served.argmax(1)]
-    close = loss.mean() <= MOST_LOSS and np.abs(reference - served).sum(1).mean() / 2 <= MOST_SHIFT
+    close = loss.mean() <= MAX_LOSS and np.abs(reference - served).sum(1).mean() / 2 <= MAX_SHIFT
     return bool(close), float((reference.argmax(1) == served.argmax(1)).mean())
 
 
@@ -57,7 +57,7 @@ def prepare_gpu(stage: Stage, encoder: PairEncoder, devices: list[torch.device] 
         ladder.append("float32")
 
     def scored(precision: str) -> np.ndarray:
-        return TorchEngine(stage.model, encoder, grades, precision, [device]).score(*_probe(stage, "calibration"))
+        return TorchBackend(stage.model, encoder, grades, precision, [device]).score(*_probe(stage, "calibration"))
 
     reference = scored(ladder[-1])
     for precision in ladder[:-1]:
@@ -72,12 +72,12 @@ def prepare_cpu(stage: Stage, encoder: PairEncoder) -> Serving:
     grades, pairs = len(stage.scale), _probe(stage, "calibration")
     size = count_parameters(saved_config(stage.model, grades))
     require_memory(12 * size, CPU, f"Exporting {stage.info.name} for the CPU", "Serve it on a GPU, with device=gpu.")
-    reference = TorchEngine(stage.model, encoder, grades, "float32", [CPU]).score(*pairs)
+    reference = TorchBackend(stage.model, encoder, grades, "float32", [CPU]).score(*pairs)
     place = stage.engine_folder("onnx")
     place.parent.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=place.parent) as scratch:
         for precision, folder in _exports(stage, encoder, Path(scratch)):
-            close, share = agreement(reference, CpuEngine(folder, encoder, grades).score(*pairs))
+            close, share = agreement(reference, OnnxBackend(folder, encoder, grades).score(*pairs))
             if close:
                 shutil.rmtree(place, ignore_errors=True)
                 folder.rename(place)
@@ -90,8 +90,8 @@ def prepare_cpu(stage: Stage, encoder: PairEncoder) -> Serving:
 
 def _exports(stage: Stage, encoder: PairEncoder, scratch: Path) -> Iterator[tuple[str, Path]]:
     """Folders with a graph each, from the fastest to float32."""
-    from autorel.scoring.graphs import float_graph, save_graph
-    from autorel.scoring.graphs.quantise import Quantiser
+    from autorel.models.graphs import float_graph, save_graph
+    from autorel.scoring.int8.quantise import Quantiser
 
     graph = float_graph(load_saved(stage.model, len(stage.scale), torch.float32, CPU), encoder)
     if stage.info.recipe["serve"] != "float32":

@@ -9,9 +9,8 @@ import numpy as np
 import torch
 
 from autorel.errors import AutorelError
-from autorel.scoring.encoding import PairEncoder, Tokens
-from autorel.scoring.engine import Engine
-from autorel.scoring.models import (
+from autorel.models.encoding import PairEncoder, Tokens
+from autorel.models.pretrained import (
     count_parameters,
     load_saved,
     memory_of,
@@ -20,6 +19,7 @@ from autorel.scoring.models import (
     saved_config,
     skip_unread_tokens,
 )
+from autorel.scoring.backend import Backend
 
 BATCH_VALUES = 2**25
 """About how many hidden values a batch holds."""
@@ -36,7 +36,7 @@ def fits(model: Path, grades: int, precision: str) -> bool:
     return all(needed < memory_of(device) for device in visible_gpus())
 
 
-class TorchEngine(Engine):
+class TorchBackend(Backend):
     def __init__(
         self, model: Path, encoder: PairEncoder, grades: int, precision: str, devices: Sequence[torch.device]
     ) -> None:

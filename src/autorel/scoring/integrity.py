@@ -7,7 +7,7 @@ import numpy as np
 
 from autorel.data.scores import stage_probabilities
 from autorel.errors import AutorelError
-from autorel.scoring.encoding import PairEncoder
+from autorel.models.encoding import PairEncoder
 from autorel.store import documents
 from autorel.store.stages import Serving, Stage
 
@@ -36,13 +36,13 @@ def check_export(stage: Stage, serving: Serving) -> Serving:
 
 
 def _reproduces_scores(stage: Stage, serving: Serving) -> bool:
-    from autorel.scoring.cpu import CpuEngine
+    from autorel.scoring.cpu import OnnxBackend
 
     table, grades = documents.load_table(stage.scores), len(stage.scale)
     stored = stage_probabilities(table, stage.info.name, grades)
     rows = np.random.default_rng(0).permutation(np.flatnonzero(~np.isnan(stored).any(1)))[:CHECK_ROWS]
     encoder = PairEncoder.load(stage.model, stage.info.recipe["max_length"])
-    engine = CpuEngine(stage.engine_folder("onnx"), encoder, grades)
+    engine = OnnxBackend(stage.engine_folder("onnx"), encoder, grades)
     queries, titles = (table[key].take(rows).to_pylist() for key in ("query", "title"))
     shifts = np.abs(engine.score(queries, titles) - stored[rows]).sum(1) / 2
     # A few pairs may be ones that the stage now declines as unreadable. Damaged weights can leave no answer at all.

@@ -1,19 +1,20 @@
 """``cascade.json``: all that labelling needs besides the stages' own folders."""
 
 import hashlib
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from autorel.data.grades import Scale
 from autorel.routing.policy import Policy
+from autorel.routing.router import VOTE, VOTE_NAME, RouteState, Rule
 from autorel.routing.target import Target
-from autorel.routing.walk import VOTE, VOTE_NAME, Rule, Walk
 from autorel.store import documents
 from autorel.store.documents import Document
 
 
-class Member(msgspec.Struct):
+class StageRef(msgspec.Struct):
     """One stage of the line-up. A column of a score table has no fingerprint, engine or precision."""
 
     name: str
@@ -33,7 +34,7 @@ class Cascade(Document):
     """
 
     grades: list[str]
-    stages: list[Member]
+    stages: list[StageRef]
     router: str
     kind: str
     target: Target | None
@@ -45,6 +46,7 @@ class Cascade(Document):
     routing: Policy
     frontier: list[Rule]
     reach: list[float]
+    presets: dict[str, dict[str, Any]] = {}
 
     @property
     def scale(self) -> Scale:
@@ -80,7 +82,7 @@ class Cascade(Document):
     def price(self, cost: float) -> str:
         return f"${cost:.3g} a million pairs" if self.dollars else f"{cost:.3g} a pair"
 
-    def answered_by(self, walk: Walk) -> np.ndarray:
+    def answered_by(self, walk: RouteState) -> np.ndarray:
         """The name of whoever answered each pair."""
         names = np.array([*self.names, VOTE_NAME], dtype=object)
         return names[np.where(walk.stage == VOTE, len(self.stages), walk.stage)]

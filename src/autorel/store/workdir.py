@@ -14,17 +14,17 @@ import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
 from autorel.atomic import flush, write_bytes
-from autorel.data.files import File
 from autorel.data.labels import HUMAN
 from autorel.data.scores import Scores
 from autorel.errors import AutorelError, suggest
-from autorel.routing.walk import VOTE_NAME
+from autorel.routing.router import VOTE_NAME
 from autorel.store import documents
-from autorel.store.cascades import Cascade, Member
-from autorel.store.memory import Memory
+from autorel.store.cascades import Cascade, StageRef
 from autorel.store.paid_answers import move_answers
 from autorel.store.pins import pin, remove_if_free
+from autorel.store.project import ProjectState
 from autorel.store.stages import Stage
+from autorel.tables.files import File
 
 OWN_FILES = {"project.json", "labels.parquet", "cascade.json", "answers.sqlite"}
 OWN_FOLDERS = {
@@ -105,8 +105,8 @@ class Workdir:
     def project(self) -> Path:
         return self.root / "project.json"
 
-    def memory(self) -> Memory:
-        return documents.load(Memory, self.project) if self.project.exists() else Memory()
+    def state(self) -> ProjectState:
+        return documents.load(ProjectState, self.project) if self.project.exists() else ProjectState()
 
     @property
     def labels(self) -> Path:
@@ -154,7 +154,7 @@ class Workdir:
             )
         return Stage(self.root / "stages" / name)
 
-    def stage_of(self, member: Member) -> Stage:
+    def stage_of(self, member: StageRef) -> Stage:
         """The very version of a stage that a cascade was tuned with, though it may have been retrained since."""
         if member.fingerprint is None:
             raise AutorelError(

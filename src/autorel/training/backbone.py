@@ -9,8 +9,8 @@ from tokenizers import Tokenizer, processors
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedTokenizerFast
 
 from autorel.errors import AutorelError, require
-from autorel.scoring import models
-from autorel.scoring.models import count_parameters, fetching, has_bf16, import_peft, is_decoder, require_memory
+from autorel.models import pretrained as models
+from autorel.models.pretrained import count_parameters, fetching, has_bf16, import_peft, is_decoder, require_memory
 from autorel.training.recipe import Recipe
 
 PROMPT = ("Query:\n", "\nProduct:\n", "\nRelevance:")

@@ -10,9 +10,9 @@ import lightning
 import numpy as np
 import torch
 
-from autorel.scoring.encoding import Tokens
-from autorel.scoring.engine import plan_batches
-from autorel.scoring.models import model_inputs
+from autorel.models.encoding import Tokens
+from autorel.models.pretrained import model_inputs
+from autorel.scoring.backend import plan_batches
 
 BATCHES_A_BUCKET = 32
 VALIDATION_TOKENS = 2048
@@ -45,7 +45,7 @@ def epoch_batches(lengths: np.ndarray, batch_size: int, rng: np.random.Generator
     return [batches[index] for index in rng.permutation(len(batches))]
 
 
-class Pairs(lightning.LightningDataModule):
+class PairDataModule(lightning.LightningDataModule):
     """``batch_size`` is global: ranks and accumulation only share out each batch, so they change no result."""
 
     def __init__(

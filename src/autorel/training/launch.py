@@ -13,13 +13,13 @@ from autorel.console import RANK_VARIABLE
 from autorel.errors import AutorelError
 from autorel.scoring.cpu import usable_cores
 from autorel.signals import STOP_SIGNALS, Stopped
-from autorel.training.plan import Plan
+from autorel.training.plan import TrainingPlan
 
 CLUSTER_VARIABLES = ("RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_PROCID", "JSM_NAMESPACE_RANK")
 """They describe the job that autorel runs in, and libraries would take them to describe its ranks."""
 
 
-def launch(folder: Path, plan: Plan) -> None:
+def launch(folder: Path, plan: TrainingPlan) -> None:
     inherited = {name: value for name, value in os.environ.items() if name not in CLUSTER_VARIABLES}
     environment = {"OMP_NUM_THREADS": str(max(1, usable_cores() // plan.devices)), **inherited}
     if plan.hardware.num_nodes == 1:

@@ -8,13 +8,13 @@ from torch.nn.functional import cross_entropy
 from torchmetrics import MeanMetric, MetricCollection
 from torchmetrics.classification import MulticlassAccuracy, MulticlassCohenKappa, MulticlassF1Score
 
-from autorel.training import replay
+from autorel.training import cuda_graphs as replay
 from autorel.training.backbone import output_layer
-from autorel.training.plan import Plan
+from autorel.training.plan import TrainingPlan
 
 
-class Grader(lightning.LightningModule):
-    def __init__(self, model: Any, plan: Plan) -> None:
+class StageModule(lightning.LightningModule):
+    def __init__(self, model: Any, plan: TrainingPlan) -> None:
         super().__init__()
         self.model, self.recipe, self.steps, self.seed = model, plan.recipe, plan.steps, plan.seed
         recorded = replay.suits(plan, model.config)

@@ -7,7 +7,7 @@ from autorel.store.documents import Document
 from autorel.training.recipe import Hardware, Recipe
 
 
-class Plan(Document):
+class TrainingPlan(Document):
     recipe: Recipe
     hardware: Hardware
     seed: int

@@ -11,7 +11,7 @@ from autorel.bounds import Amount, Count, Positive, Share
 from autorel.errors import AutorelError
 
 LONGEST_UNCHECKED = 5000
-FEWEST_STEPS = 200
+MIN_STEPS = 200
 SAME_WEIGHTS = {"serve": ("auto", "float32"), "gradient_checkpointing": (False, True)}
 """The settings that do not change what is learnt, with all their values."""
 
@@ -50,7 +50,7 @@ class Recipe:
     def epochs_for(self, rows: int) -> float:
         """Unless given: three for a few thousand rows, up to ten for fewer, and down to one for many."""
         usual = 3 if rows <= 15_000 else 2 if rows <= 200_000 else 1
-        return self.epochs or min(10, max(usual, math.ceil(FEWEST_STEPS * self.batch_size / rows)))
+        return self.epochs or min(10, max(usual, math.ceil(MIN_STEPS * self.batch_size / rows)))
 
 
 @dataclass(frozen=True)

@@ -25,14 +25,14 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from autorel.console import progress, say
 from autorel.errors import AutorelError
-from autorel.scoring.models import ready_kernels, skip_unread_tokens
+from autorel.models.pretrained import ready_kernels, skip_unread_tokens
 from autorel.signals import Stopped, set_handler
 from autorel.store import documents
 from autorel.training.backbone import load_model, uses_bf16
-from autorel.training.batches import Examples, Pairs
+from autorel.training.batches import Examples, PairDataModule
 from autorel.training.dropout import widen_dropout
-from autorel.training.module import Grader
-from autorel.training.plan import Outcome, Plan
+from autorel.training.module import StageModule
+from autorel.training.plan import Outcome, TrainingPlan
 
 Watch = Callable[[dict[str, float]], None]
 
@@ -40,7 +40,7 @@ Watch = Callable[[dict[str, float]], None]
 class _Progress(lightning.Callback):
     """A bar in a terminal, and the best validation so far, which a checkpoint remembers."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: TrainingPlan) -> None:
         self.plan, self.stack = plan, ExitStack()
         self.best: dict[str, float] = {}
 
@@ -122,7 +122,7 @@ class _Curves(CSVLogger):
 
 def run(folder: Path, watch: Watch | None = None) -> None:
     """Train, or carry on training, and leave ``best.ckpt`` and ``outcome.json`` in the plan's checkpoint folder."""
-    plan = documents.load(Plan, folder / "plan.json")
+    plan = documents.load(TrainingPlan, folder / "plan.json")
     hardware, checkpoints = plan.hardware, Path(plan.checkpoints)
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
@@ -135,7 +135,7 @@ def run(folder: Path, watch: Watch | None = None) -> None:
     if not plan.gpu:
         widen_dropout(model)
     train, validation = (Examples.load(folder / part) for part in ("train", "validation"))
-    data = Pairs(train, validation, model.config, plan.recipe.batch_size, plan.steps, plan.seed)
+    data = PairDataModule(train, validation, model.config, plan.recipe.batch_size, plan.steps, plan.seed)
 
     watcher = _Progress(plan)
     kept: dict[str, Any] = {"dirpath": checkpoints, "enable_version_counter": False}
@@ -176,7 +176,7 @@ def run(folder: Path, watch: Watch | None = None) -> None:
             read_checkpoint(resumed)
             say(f"Resuming {plan.recipe.name} from its last checkpoint.")
         try:
-            grader = Grader(model, plan)
+            grader = StageModule(model, plan)
             trainer.fit(grader, datamodule=data, ckpt_path=resumed if resumed.exists() else None, weights_only=True)
         except torch.OutOfMemoryError as error:
             raise AutorelError(
@@ -187,7 +187,7 @@ def run(folder: Path, watch: Watch | None = None) -> None:
         documents.save(Outcome.of(watcher.best), checkpoints / "outcome.json")
 
 
-def _strategy(plan: Plan) -> Any:
+def _strategy(plan: TrainingPlan) -> Any:
     if plan.hardware.strategy == "fsdp":
         # FSDP2. Lightning's FSDPStrategy is FSDP1, which cannot save a model that has frozen weights.
         ranks = plan.devices * plan.hardware.num_nodes
@@ -205,7 +205,7 @@ def _rank(folder: Path) -> None:
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # The parent reports Ctrl-C.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.Thread(target=end_with_parent, daemon=True).start()
-    plan = documents.load(Plan, folder / "plan.json")
+    plan = documents.load(TrainingPlan, folder / "plan.json")
     if plan.hardware.num_nodes == 1:  # Ranks meet in a file, so that no port is opened to the network.
         rank = int(os.environ["LOCAL_RANK"])
         meeting = (folder / "meeting").resolve().as_uri()

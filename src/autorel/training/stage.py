@@ -13,19 +13,19 @@ import torch
 
 from autorel.console import duration, progress, say
 from autorel.data.labels import Labelled
-from autorel.data.writing import write_table
 from autorel.errors import AutorelError
+from autorel.models.encoding import PairEncoder, Tokens
 from autorel.routing.skill import majority_accuracy
 from autorel.scoring.cpu import usable_cores
-from autorel.scoring.encoding import PairEncoder, Tokens
 from autorel.store import documents
 from autorel.store.stages import Stage, StageInfo, base_digest, digest_files, digest_folder
+from autorel.tables.writing import write_table
 from autorel.training import backbone
 from autorel.training.batches import Examples
 from autorel.training.launch import launch
-from autorel.training.lessons import Lesson, split_lessons
-from autorel.training.plan import Outcome, Plan
+from autorel.training.plan import Outcome, TrainingPlan
 from autorel.training.recipe import Hardware, Recipe
+from autorel.training.rows import TrainingRows, split_lessons
 from autorel.training.run import Watch, read_checkpoint, run
 from autorel.training.upkeep import trained_queries
 
@@ -51,7 +51,7 @@ class Request:
 
 
 def train_stage(
-    folder: Path, labelled: Labelled, request: Request, taught: Lesson | None = None, watch: Watch | None = None
+    folder: Path, labelled: Labelled, request: Request, taught: TrainingRows | None = None, watch: Watch | None = None
 ) -> Stage | None:
     """Train in ``folder``, resuming from a checkpoint there that was made for the same request.
 
@@ -81,7 +81,7 @@ def train_stage(
     rows = sum(map(len, lessons))
     steps, validations = hardware.schedule(recipe, rows)
     grades = list(labelled.scale.names)
-    plan = Plan(
+    plan = TrainingPlan(
         recipe=recipe,
         hardware=hardware,
         seed=seed,
@@ -164,7 +164,7 @@ def _require_readable(unreadable: np.ndarray, recipe: Recipe) -> None:
         )
 
 
-def _tokenise(lessons: list[Lesson], encoder: PairEncoder, folder: Path) -> np.ndarray:
+def _tokenise(lessons: list[TrainingRows], encoder: PairEncoder, folder: Path) -> np.ndarray:
     """Save the lessons' tokens and targets, and return which pairs are unreadable."""
     parts = []
     with progress("Tokenising", sum(map(len, lessons))) as update:
@@ -199,7 +199,7 @@ def _replay(logs: Path, watch: Watch) -> None:
             watch({key: float(value) for key, value in row.items() if value})
 
 
-def _save_best(plan: Plan, folder: Path) -> None:
+def _save_best(plan: TrainingPlan, folder: Path) -> None:
     """The best checkpoint's weights in a fresh model, free of whatever wrapped, sharded or quantised it."""
     weights = read_checkpoint(Path(plan.checkpoints, "best.ckpt"))["state_dict"]
     if not all(tensor.isfinite().all() for tensor in weights.values()):

@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from autorel.data.labels import Labelled
-from autorel.data.text import query_hashes
-from autorel.data.writing import write_table
 from autorel.errors import AutorelError
 from autorel.store import documents
 from autorel.store.stages import Stage, StageInfo, digest_files
+from autorel.tables.text import query_hashes
+from autorel.tables.writing import write_table
 from autorel.training.recipe import SAME_WEIGHTS, Recipe
 
 

@@ -13,14 +13,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from autorel.console import say
 from autorel.errors import AutorelError
-from autorel.scoring.encoding import PairEncoder, Tokens
-from autorel.scoring.engine import Engine
-from autorel.scoring.models import count_parameters, fetching, has_bf16, is_decoder, load_config, require_memory
+from autorel.models.encoding import PairEncoder, Tokens
+from autorel.models.pretrained import count_parameters, fetching, has_bf16, is_decoder, load_config, require_memory
+from autorel.scoring.backend import Backend
 from autorel.scoring.prompted.prompt import Prompt
 from autorel.scoring.prompted.rubric import Prompted
 
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 512, 2048
-FEWEST_PAIR_TOKENS = 32
+MIN_PAIR_TOKENS = 32
 PAIR = "\ue000pair\ue000"
 """Holds the pair's place while the chat template is filled in."""
 LEAD_IN = "Grade: "
@@ -29,7 +29,7 @@ LEAD_IN = "Grade: "
 Ids = tuple[int, ...]
 
 
-class LocalJudge(Engine):
+class LocalPromptScorer(Backend):
     """The rubric's keys and values are computed once, and each batch carries on from a copy of them."""
 
     def __init__(self, recipe: Prompted, prompt: Prompt, on_gpu: bool, threads: int | None = None) -> None:
@@ -48,7 +48,7 @@ class LocalJudge(Engine):
 
         context = getattr(self.model.config.get_text_config(), "max_position_embeddings", 1 << 20)
         room = context - len(shared) - max(map(len, self._answers))
-        if room - len(ending) < FEWEST_PAIR_TOKENS:
+        if room - len(ending) < MIN_PAIR_TOKENS:
             raise AutorelError(
                 f"The rubric takes {len(shared):,} of the {context:,} tokens that {recipe.model} can read, "
                 "which leaves no room for a pair. Shorten it."

@@ -22,7 +22,7 @@ FAILURES_IN_A_ROW = 50
 """After so many, the fault is not the pairs', and asking on would only waste time and money."""
 
 
-class RemoteJudge(Scorer):
+class RemotePromptScorer(Scorer):
     def __init__(self, recipe: Prompted, prompt: Prompt, cache: Path | None, budget: Budget) -> None:
         self.recipe, self.prompt = recipe, prompt
         self.server, self._cache = Server(recipe, budget), AnswerCache(cache)

@@ -20,7 +20,7 @@ from autorel.scoring.prompted.rubric import Prompted
 
 OPENAI = ("https", "api.openai.com")
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
-MOST_LOGPROBS, FEW_LOGPROBS = 20, 5
+MAX_LOGPROBS, FEW_LOGPROBS = 20, 5
 """OpenAI's limit on ``top_logprobs``, and that of some other servers."""
 TEMPLATE_TOKENS = 256
 """Room for what a server's chat template adds to a message."""
@@ -69,7 +69,7 @@ class Server:
             "temperature": 0,
             "max_tokens": recipe.max_tokens,
             "logprobs": True,
-            "top_logprobs": MOST_LOGPROBS,
+            "top_logprobs": MAX_LOGPROBS,
         }
         self._accepted: dict[str, Any] = self.decoding
         self._lock, self._resume = threading.Lock(), 0.0
@@ -145,7 +145,7 @@ class Server:
             decoding, complaint = dict(sent), complaint.lower()
             if "max_completion_tokens" in complaint and "max_tokens" in decoding:
                 decoding["max_completion_tokens"] = decoding.pop("max_tokens")
-            elif "logprob" in complaint and decoding.get("top_logprobs") == MOST_LOGPROBS:
+            elif "logprob" in complaint and decoding.get("top_logprobs") == MAX_LOGPROBS:
                 decoding["top_logprobs"] = FEW_LOGPROBS
             elif "logprob" in complaint and "logprobs" in decoding:
                 del decoding["logprobs"], decoding["top_logprobs"]

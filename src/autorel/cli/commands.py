@@ -1,0 +1,63 @@
+"""The commands, their help texts, and calling one with ``key=value`` arguments."""
+
+import inspect
+import textwrap
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import autorel
+from autorel.settings.annotate import AnnotateSettings
+from autorel.settings.base import Settings, Tables
+from autorel.settings.compare import CompareSettings
+from autorel.settings.export import ExportSettings
+from autorel.settings.project import CascadeSettings, EvaluateSettings, FitSettings, TrainSettings
+from autorel.settings.review import ReviewSettings
+from autorel.settings.values import as_typed, parse_value
+
+if TYPE_CHECKING:
+    from autorel.pipeline.command import Result
+
+COMMANDS: dict[str, type[Settings]] = {
+    "fit": FitSettings,
+    "train": TrainSettings,
+    "cascade": CascadeSettings,
+    "evaluate": EvaluateSettings,
+    "annotate": AnnotateSettings,
+    "compare": CompareSettings,
+    "review": ReviewSettings,
+    "export": ExportSettings,
+}
+OVERVIEW = """\
+autorel: search relevance labels from a calibrated cascade of fine-tuned classifiers
+
+  autorel fit data.path=labels.csv
+  autorel annotate input=pairs.csv output=graded.parquet
+
+{commands}
+
+Commands take key=value arguments. autorel COMMAND --help lists the keys, and docs/keys.md has those of each stage."""
+
+
+def run_command(command: str, typed: Mapping[str, str]) -> "Result":
+    """Call a command's function, and print its summary."""
+    known = COMMANDS[command].known_keys()
+    texts = {name for name, key in known.items() if key.is_text}
+    result = getattr(autorel, command)(**{key: parse_value(key, text, key not in texts) for key, text in typed.items()})
+    print(result)
+    return result
+
+
+def overview() -> str:
+    summaries = {name: str(settings.__doc__).partition(".")[0] for name, settings in COMMANDS.items()}
+    return OVERVIEW.format(commands="\n".join(f"  {name:10} {summary}." for name, summary in summaries.items()))
+
+
+def help_text(command: str) -> str:
+    settings = COMMANDS[command]
+    lines = [str(inspect.getdoc(settings)).replace("\nautorel", "\n  autorel"), ""]
+    for name, key in settings.known_keys().items():
+        usage = f"  {name}={'FILES' if key.kind is Tables else '' if key.default is None else as_typed(key.default)}"
+        lines.append(
+            textwrap.fill(key.meaning.replace("`", ""), 120, initial_indent=f"{usage:23} ", subsequent_indent=" " * 24)
+        )
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Rankers measured and compared: NDCG, intervals, verdicts and causes."""

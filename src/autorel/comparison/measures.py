@@ -1,0 +1,101 @@
+"""A run's figures for each query, by trec_eval's conventions."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from autorel.qrels.catalogue import query_of
+from autorel.qrels.grading import Grading
+from autorel.qrels.judgements import UNJUDGED, Judgements, find
+from autorel.qrels.runs import Run, places_in_groups
+
+BAD_NDCG = 0.5
+DIAGNOSES = (
+    "no results",
+    "unjudged candidates",
+    "no good product known",
+    "no good candidate",
+    "better products not retrieved",
+    "ranked too low",
+)
+
+
+@dataclass(frozen=True)
+class QueryMetrics:
+    """One value for each query. ``shown``, ``judged`` and ``irrelevant`` count results in its top k."""
+
+    ndcg: np.ndarray
+    precision: np.ndarray
+    mrr: np.ndarray
+    shown: np.ndarray
+    judged: np.ndarray
+    irrelevant: np.ndarray
+
+    @property
+    def judged_share(self) -> float:
+        return float(self.judged.sum() / max(self.shown.sum(), 1))
+
+    def averaged(self) -> dict[str, np.ndarray]:
+        """For each measure, values whose mean is the run's figure and whose spread gives its interval."""
+        # A ratio of two totals, linearised, since queries differ in how many results they have.
+        share = self.irrelevant.sum() / max(self.shown.sum(), 1)
+        irrelevant = share + (self.irrelevant - share * self.shown) / (self.shown.mean() or 1)
+        return {"ndcg": self.ndcg, "precision": self.precision, "mrr": self.mrr, "irrelevant": irrelevant}
+
+
+class RankingMetrics:
+    """Measures runs at ``k`` against some labels, on some ``queries``, which are sorted codes."""
+
+    def __init__(self, labels: Judgements, grading: Grading, k: int, queries: np.ndarray) -> None:
+        self.labels, self.grading, self.k, self.queries = labels, grading, k, queries
+        self._ideal = self._best_dcg(labels.pairs, labels.grades)
+
+    def figures(self, run: Run) -> QueryMetrics:
+        """Unjudged results have no gain, and a query without results or without a good product scores 0."""
+        pairs, ranks = run.top(self.k)
+        queries, grades = query_of(pairs), self.labels.of(pairs)
+        judged, good = grades != UNJUDGED, grades >= self.grading.relevant
+        first_good = np.flatnonzero(good)[places_in_groups(queries[good]) == 0]
+        return QueryMetrics(
+            ndcg=self._normalised(self._dcg(queries[judged], self.grading.gains[grades[judged]], ranks[judged])),
+            precision=self._total(queries[good]) / self.k,
+            mrr=self._total(queries[first_good], 1 / (ranks[first_good] + 1)),
+            shown=self._total(queries),
+            judged=self._total(queries[judged]),
+            irrelevant=self._total(queries[judged & (grades < self.grading.fair)]),
+        )
+
+    def diagnose(self, run: Run, figures: QueryMetrics) -> tuple[np.ndarray, np.ndarray]:
+        """For each query, the NDCG of its candidates in their best order, and its place in ``DIAGNOSES`` or -1."""
+        pairs, grades = self.labels.pairs, self.labels.grades
+        retrieved, good = find(pairs, run.candidates) >= 0, grades >= self.grading.relevant
+        reachable = self._normalised(self._best_dcg(pairs[retrieved], grades[retrieved]))
+        queries = query_of(pairs)
+        none_good = self._total(queries[retrieved & good]) == 0
+        unjudged = self._total(query_of(run.candidates)) > self._total(queries[retrieved])
+        tests = [
+            figures.shown == 0,
+            none_good & unjudged,
+            self._total(queries[good]) == 0,
+            none_good,
+            1 - reachable > reachable - figures.ndcg,
+        ]
+        diagnosis = np.select(tests, list(range(len(tests))), len(tests))
+        return reachable, np.where((figures.ndcg < BAD_NDCG) | (figures.mrr == 0), diagnosis, -1)
+
+    def _total(self, queries: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
+        return np.bincount(queries, weights, minlength=self.queries[-1] + 1)[self.queries]
+
+    def _dcg(self, queries: np.ndarray, gains: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+        return self._total(queries, gains / np.log2(ranks + 2))
+
+    def _best_dcg(self, pairs: np.ndarray, grades: np.ndarray) -> np.ndarray:
+        # Gains need not rise with the grade, so the best order is by gain.
+        by_gain = np.argsort(-self.grading.gains, kind="stable")
+        queries, places = np.divmod(np.sort(query_of(pairs) * len(by_gain) + np.argsort(by_gain)[grades]), len(by_gain))
+        ranks = places_in_groups(queries)
+        top = ranks < self.k
+        return self._dcg(queries[top], self.grading.gains[by_gain][places[top]], ranks[top])
+
+    def _normalised(self, dcg: np.ndarray) -> np.ndarray:
+        return np.divide(dcg, self._ideal, out=np.zeros(len(dcg)), where=self._ideal > 0)

@@ -1,0 +1,90 @@
+"""Which slices of the queries a change comes from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from autorel.comparison.facets import Facet
+from autorel.comparison.intervals import UNSEEN_CHANGE, margin, shared_level
+from autorel.stats import ROUNDING
+
+MIN_QUERIES = 5
+MAX_CAUSES = 10
+
+
+@dataclass(frozen=True)
+class Slice:
+    """``change`` is the mean over its queries, and ``contribution`` what they add to the mean over all.
+
+    ``share`` is the contribution over the whole change, and None if there is none. A small slice has no interval.
+    """
+
+    column: str
+    value: str
+    queries: int
+    change: float
+    low: float | None
+    high: float | None
+    contribution: float
+    share: float | None
+    cause: bool
+
+
+class _Contrasts:
+    """Every slice against zero, and against the other queries."""
+
+    def __init__(self, changes: np.ndarray, members: np.ndarray, slices: int, level: float) -> None:
+        def total(values: np.ndarray) -> np.ndarray:
+            return np.bincount(members.ravel(), np.tile(values, len(members)), slices)
+
+        self.size, self.sum, squares = total(np.ones(len(changes))), total(changes), total(changes**2)
+        others = len(changes) - self.size
+        self.mean, variance = self._moments(self.size, self.sum, squares, changes)
+        rest, rest_variance = self._moments(others, changes.sum() - self.sum, (changes**2).sum() - squares, changes)
+        self.margin = margin(np.sqrt(variance), self.size - 1, level)
+        gap, smaller = self.mean - rest, np.minimum(self.size, others)
+        differs = gap * np.sign(self.mean) > margin(np.sqrt(variance + rest_variance), smaller - 1, level) + ROUNDING
+        self.stands_out = (smaller >= MIN_QUERIES) & (abs(self.mean) > self.margin + ROUNDING) & differs
+        self.explained = gap**2 * self.size * others
+
+    @staticmethod
+    def _moments(
+        size: np.ndarray, sums: np.ndarray, squares: np.ndarray, changes: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each slice's mean, and the variance of that mean."""
+        size = np.maximum(size, 1)
+        own = (squares - sums**2 / size) / np.maximum(size - 1, 1)
+        # A few queries can agree by chance, so no slice is taken to vary less than all queries do.
+        return sums / size, np.maximum(np.maximum(own, changes.var()) / size, (UNSEEN_CHANGE / size) ** 2)
+
+
+def find_slices(changes: np.ndarray, facets: Sequence[Facet], level: float) -> list[Slice]:
+    """All slices: the causes first, losses before gains, and otherwise by their share of the change.
+
+    A cause has changed, and by more than the other queries. Its queries are set aside before the next is
+    sought, so that a slice which merely overlaps a cause is not blamed for it.
+    """
+    if not facets:
+        return []
+    names = [(facet.column, value) for facet in facets for value in facet.values]
+    starts = np.cumsum([0, *(len(facet.values) for facet in facets)])
+    members = np.stack([facet.codes + start for facet, start in zip(facets, starts, strict=False)])
+    level = shared_level(level, int((np.bincount(members.ravel()) >= MIN_QUERIES).sum()))
+    whole = now = _Contrasts(changes, members, len(names), level)
+    causes: list[int] = []
+    left = np.ones(len(changes), bool)
+    while len(causes) < MAX_CAUSES and (open_ := now.stands_out & (abs(whole.mean) > whole.margin)).any():
+        losses = open_ & (now.mean < 0)
+        causes.append(int(np.argmax(np.where(losses if losses.any() else open_, now.explained, -1))))
+        left &= (members != causes[-1]).all(0)
+        now = _Contrasts(changes[left], members[:, left], len(names), level)
+
+    slices = []
+    for index in np.flatnonzero(whole.size).tolist():
+        size, mean, half = int(whole.size[index]), float(whole.mean[index]), float(whole.margin[index])
+        low, high = (max(mean - half, -1.0), min(mean + half, 1.0)) if size >= MIN_QUERIES else (None, None)
+        contribution, overall = float(whole.sum[index]) / len(changes), float(changes.mean())
+        share = contribution / overall if abs(overall) > ROUNDING else None
+        slices.append(Slice(*names[index], size, mean, low, high, contribution, share, index in causes))
+    return sorted(slices, key=lambda each: (not each.cause, each.cause and each.change > 0, -abs(each.contribution)))

@@ -1,0 +1,1 @@
+"""The metrics and baselines of a cascade."""

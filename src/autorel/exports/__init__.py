@@ -1,0 +1,1 @@
+"""Labels in other tools' formats, and as training sets."""

@@ -1,0 +1,116 @@
+"""The labels that an export writes: one row for each graded pair, query by query."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from autorel.console import say
+from autorel.errors import AutorelError
+from autorel.qrels.catalogue import Catalogue, Names, product_of, query_of
+from autorel.qrels.grading import Grading
+from autorel.qrels.inputs import PRODUCT, QUERY, Side
+from autorel.qrels.judgements import Judgements
+from autorel.qrels.ratings import Ratings
+from autorel.tables.cells import to_numbers
+from autorel.tables.columns import find_column
+from autorel.tables.reading import concatenate
+
+
+class Graded:
+    """``grades`` holds places on the scale, and ``ratings`` the number that each grade is written as."""
+
+    def __init__(
+        self,
+        files: Sequence[Ratings],
+        catalogue: Catalogue,
+        grading: Grading,
+        numbers: Sequence[float] | None,
+        min_confidence: float | None,
+    ) -> None:
+        self.files, self.catalogue, self.grading = files, catalogue, grading
+        self.numbers = np.array(numbers or grading.scale.numbers or range(len(grading.scale)), float)
+        graded = [ratings.places(grading.scale).max(1) >= 0 for ratings in files]
+        if min_confidence is not None and not any(ratings.sheet.holds("confidence") for ratings in files):
+            name = files[0].sheet.file.name
+            raise AutorelError(
+                f"min_confidence would have no effect, as {name} has no column 'confidence'. Leave it out."
+            )
+        kept = [mask & _confident(ratings, min_confidence) for mask, ratings in zip(graded, files, strict=True)]
+        total, with_grade, left = sum(map(len, graded)), sum(map(np.sum, graded)), sum(map(np.sum, kept))
+        if total > with_grade:
+            say(f"Left out {total - with_grade:,} of {total:,} rows, which have no grade.")
+        if with_grade > left:
+            say(f"Left out {with_grade - left:,} of {total:,} rows, whose confidence is under {min_confidence:g}.")
+        if not left:
+            raise AutorelError("No row is left to export." + (" Lower min_confidence." if with_grade else ""))
+        labels = Judgements.read(files, catalogue, grading.scale, kept)
+        order = np.lexsort((labels.rows, query_of(labels.pairs)))
+        self.pairs, self.grades, self._rows = labels.pairs[order], labels.grades[order], labels.rows[order]
+        self.ratings = self.numbers[self.grades]
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    @cached_property
+    def groups(self) -> list[range]:
+        """The rows of each query."""
+        starts = np.flatnonzero(np.diff(query_of(self.pairs), prepend=-1)).tolist()
+        return [range(start, stop) for start, stop in zip(starts, [*starts[1:], len(self)], strict=True)]
+
+    @cached_property
+    def table(self) -> pa.Table:
+        """The input's own columns."""
+        return concatenate([ratings.sheet.table for ratings in self.files]).take(self._rows)
+
+    def _half(self, side: Side) -> tuple[Names, np.ndarray]:
+        if side is QUERY:
+            return self.catalogue.queries, query_of(self.pairs)
+        return self.catalogue.products, product_of(self.pairs)
+
+    def keys(self, side: Side) -> list[str]:
+        """Each row's id, or its text if there are no ids."""
+        names, codes = self._half(side)
+        return names.keys.take(codes).to_pylist()
+
+    def ids(self, side: Side, format: str) -> list[str]:
+        if not self._half(side)[0].by_id:
+            raise AutorelError(
+                f"format={format} needs {side.noun} ids, and not every file has a column {side.id!r}. "
+                f"Name yours with columns.{side.id}=NAME."
+            )
+        return self.keys(side)
+
+    def texts(self, side: Side) -> list[str]:
+        names, codes = self._half(side)
+        texts = names.text(codes) if side is QUERY else self.catalogue.titles(self.pairs)
+        if "" in texts:
+            raise names.no_text(names.shown(codes[texts.index("")]))
+        return texts
+
+    def text_pairs(self) -> tuple[list[str], list[str]]:
+        return self.texts(QUERY), self.texts(PRODUCT)
+
+    def whole_ratings(self, format: str, lowest: int, highest: int) -> list[int]:
+        for grade, number in zip(self.grading.scale.names, self.numbers.tolist(), strict=True):
+            if not number.is_integer() or not lowest <= number <= highest:
+                raise AutorelError(
+                    f"format={format} holds whole numbers from {lowest} to {highest}, and the grade {grade} would be "
+                    f"{number:g}. Give a number for each of {self.grading.scale} with gains=[…]."
+                )
+        return self.ratings.astype(int).tolist()
+
+
+def _confident(ratings: Ratings, least: float | None) -> np.ndarray | bool:
+    """The rows that reach ``least``. People's grades need no confidence."""
+    if least is None:
+        return True
+    name, column = ratings.sheet.file.name, find_column(ratings.sheet.table, "confidence")
+    by_people = ~ratings.by_model.any(1)
+    if column is None:
+        if not by_people.all():
+            raise AutorelError(f"{name} has a model's grades and no column 'confidence'. Leave out min_confidence.")
+        return True
+    confidence = to_numbers(column, f"{name}: the column 'confidence'")
+    return (confidence >= least) | (by_people & np.isnan(confidence))

@@ -1,0 +1,1 @@
+"""The cascade at work on pairs in memory."""

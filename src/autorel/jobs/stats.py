@@ -1,0 +1,96 @@
+"""What a job has answered so far, and whether its traffic still looks like the calibration rows."""
+
+import time
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from autorel.console import duration
+from autorel.data.labels import HUMAN
+from autorel.inference.answers import count_failed
+from autorel.inference.labeller import Labeller
+from autorel.scoring.scorer import UNREADABLE
+from autorel.store.cascades import Cascade
+
+DRIFT_ROWS = 200
+DRIFT = 0.1
+"""The share of answers that must move between grades, confidence bands or stages to call for an audit."""
+REFERENCE_ROWS = 20_000
+
+
+def _counted(column: pa.ChunkedArray) -> Counter:
+    return Counter({each["values"]: each["counts"] for each in pc.value_counts(column.drop_null()).to_pylist()})
+
+
+def _profile(grades: np.ndarray, confidences: np.ndarray, stages: pa.ChunkedArray) -> dict[str, Counter]:
+    bands = np.minimum(confidences * 10, 9).astype(int)
+    counts = {"grades": np.bincount(grades), "confidences": np.bincount(bands)}
+    return {name: Counter(dict(enumerate(each.tolist()))) for name, each in counts.items()} | {
+        "stages": _counted(stages)
+    }
+
+
+class JobStats:
+    def __init__(self, cascade: Cascade, min_confidence: float | None) -> None:
+        self.cascade, self.min_confidence, self.began = cascade, min_confidence, time.monotonic()
+        self.rows = self.earlier = self.failed = self.unsure = self.queries = 0
+        self.stages: Counter[str] = Counter()
+        self.reasons: Counter[str] = Counter()
+        self.profile: dict[str, Counter] = {name: Counter() for name in ("grades", "confidences", "stages")}
+
+    def add(self, answers: pa.Table, earlier: bool = False) -> None:
+        self.rows += len(answers)
+        self.earlier += earlier * len(answers)
+        self.failed += count_failed(answers)
+        self.queries += int(answers.schema.metadata[b"queries"])
+        self.stages += _counted(answers["stage"])
+        self.reasons += _counted(answers["reason"])
+        own = answers.filter(pc.not_equal(answers["stage"], HUMAN))
+        confidences = own["confidence"].to_numpy()
+        self.unsure += int((confidences < (self.min_confidence or 0)).sum())
+        for name, counts in _profile(own["grade"].to_numpy(), confidences, own["stage"]).items():
+            self.profile[name] += counts
+
+    def shares(self) -> str:
+        return ", ".join(f"{name} {count / self.rows:.1%}" for name, count in self.stages.most_common())
+
+    def summary(self, output: str, labeller: Labeller) -> str:
+        seconds = time.monotonic() - self.began
+        rate = f"{(self.rows - self.earlier) / seconds:,.0f} a second"
+        lines = [f"Wrote {self.rows:,} rows to {output} in {duration(seconds)} ({rate}). {self.shares()}"]
+        for reason, count in self.reasons.most_common(5):
+            lines.append(f"{count:,} rows are ungraded: {reason}.")
+        if any(UNREADABLE in reason for reason in self.reasons):
+            lines.append("For text in other scripts, train a stage that reads them: autorel fit stage=multilingual")
+        if labeller.cut:
+            lines.append(f"{labeller.cut:,} pairs were too long, and were cut for the model only.")
+        if self.min_confidence is not None:
+            lines.append(
+                f"{self.unsure:,} grades are below min_confidence={self.min_confidence:g}, and marked needs_review."
+            )
+        if self.profile["grades"].total() >= DRIFT_ROWS:
+            lines.append(self._drift(output, labeller))
+        return "\n".join(lines)
+
+    def _drift(self, output: str, labeller: Labeller) -> str:
+        rows = labeller.workdir.held_out(self.cascade).of_split("calibration").sample(REFERENCE_ROWS)
+        walk = self.cascade.routing.route(rows.probabilities)
+        reference = _profile(walk.grade, walk.confidence, pa.chunked_array([self.cascade.answered_by(walk)]))
+        moved = []
+        for name, expected in reference.items():
+            keys = list(expected.keys() | self.profile[name].keys())
+            before, now = (
+                np.array([each[key] for key in keys]) / each.total() for each in (expected, self.profile[name])
+            )
+            # Twice the distance that chance alone would give, were each query a single draw.
+            chance = 0.8 * np.sqrt(before * (1 - before) * (1 / self.queries + 1 / (rows.groups.max() + 1))).sum()
+            if (distance := np.abs(before - now).sum() / 2) > max(DRIFT, chance):
+                moved.append(f"{name} by {distance:.0%}")
+        if not moved:
+            return "The grades, confidences and stage shares are like those of the calibration rows."
+        return (
+            f"This traffic has drifted from the calibration rows: {', '.join(moved)}. The reported accuracy may not "
+            f"hold, so audit it: autorel review input={output} output=audit.csv pick=random"
+        )

@@ -1,0 +1,161 @@
+"""``cascade``: calibrate the stages and choose the routing."""
+
+from typing import Literal
+
+import numpy as np
+
+from autorel.bounds import Count, Share
+from autorel.console import say
+from autorel.data.splits import CALIBRATION, require_enough
+from autorel.errors import AutorelError
+from autorel.pipeline import lineup
+from autorel.pipeline.command import Result, command
+from autorel.pipeline.dataset import Dataset
+from autorel.pipeline.presets import preset
+from autorel.pipeline.project import ROUTING_FIELDS, Project
+from autorel.pipeline.tracking import Tracker, tracking
+from autorel.routing.calibrators import Calibrator, PerClassIsotonic
+from autorel.routing.combiners import Separate
+from autorel.routing.crossfit import Sample
+from autorel.routing.search import Fixed, Optuna, Search, Sweep
+from autorel.routing.skill import majority_accuracy
+from autorel.routing.tuning import Tuner
+from autorel.settings.project import CascadeSettings, RoutingSettings
+from autorel.settings.values import as_numbers, checked
+from autorel.store.cascades import Cascade
+
+
+@command(CascadeSettings)
+def cascade(settings: CascadeSettings) -> Result:
+    """Calibrate the trained stages, or those of a score table, and choose the routing.
+
+    Returns
+    -------
+    Result
+        The cross-validated ``accuracy`` and ``cost`` on the calibration rows, and the ``commonest_grade``'s accuracy.
+
+    Examples
+    --------
+    >>> autorel.cascade(target={"accuracy": 0.89})
+    >>> autorel.cascade(scores=frame, costs=[1, 10, 40])
+    """
+    if settings.restore:
+        settings.refuse(settings.given.keys() - {"restore", "workdir"}, "with restore=true")
+        return _restore(Project(settings))
+    project = Project(settings)
+    routing = RoutingSpec(project)
+    if not project.state.scores and not project.stage_names():
+        raise AutorelError(f"{project.home.root} has no trained stage. Run autorel train or fit, or give scores=FILE.")
+    with tracking(settings, project.home) as tracker:
+        return routing.build(project, None if project.state.scores else Dataset(project), tracker)
+
+
+class RoutingSpec:
+    """The router, calibrator and search that the settings ask for, or that the work directory remembers."""
+
+    def __init__(self, project: Project[RoutingSettings]) -> None:
+        settings, presets = project.settings, project.state.presets
+        router = preset("router", presets.get("router"), "fused")["name"]
+        self.router: str = checked("router", router, Literal["paper", "fused"])
+        self.seed = settings.seed % 2**32
+        self.calibrator = _calibrator(preset("calibrator", presets.get("calibrator"), "auto"))
+        self.search: Search | Fixed = Sweep()
+        search = preset("thresholds", presets.get("thresholds"), "sweep")
+        if search["name"] == "optuna":
+            self.search = Optuna(checked("thresholds.trials", search["trials"], Count), self.seed)
+        elif search["name"] == "fixed":
+            settings.refuse(["target"], "with thresholds=fixed, which leaves nothing to choose")
+            self.search = Fixed(checked("thresholds.tau", search["tau"] or [], list[Share]))
+        if settings.target.get("cost") is not None:
+            settings.refuse(["target.confidence"], "with target.cost, which is always a point estimate")
+
+    def build(self, project: Project[RoutingSettings], dataset: Dataset | None, tracker: Tracker) -> Result:
+        """Tune a cascade on the dataset's stages, or else on the score table, and put it in use."""
+        fixed, target = isinstance(self.search, Fixed), project.state.target
+        with project.out.lock("cascade", "tuning the cascade"):
+            stages = lineup.from_stages(project, dataset, project.runtime) if dataset else lineup.from_table(project)
+            if self.router == "fused" and not fixed:
+                stages = stages.cheapest_first()
+            rows = stages.scores.of_split("calibration")
+            require_enough(rows.table["query"].to_pylist(), np.full(len(rows), CALIBRATION), [CALIBRATION])
+            sample = Sample(rows.probabilities, rows.labels, rows.groups, np.array([m.cost for m in stages.members]))
+            say(f"Tuning on {len(rows):,} calibration rows" + ("." if fixed else f", for {target}."))
+            tuned = Tuner(sample, self.router, self.calibrator, self.search, self.seed).tune(target)
+            if not project.settings.force:
+                tuned.skill.require()
+            walk = tuned.policy.route(sample.probabilities)
+            cascade = Cascade(
+                grades=list(stages.scale.names),
+                stages=stages.members,
+                router=self.router,
+                kind=tuned.kind,
+                target=None if fixed else target,
+                accuracy=tuned.accuracy,
+                cost=tuned.cost,
+                dollars=stages.dollars,
+                generated=stages.generated,
+                rows=project.out.keep_held_out(stages.scores),
+                routing=tuned.policy,
+                frontier=tuned.frontier,
+                reach=[float(walk.reached(stage).mean()) for stage in sample.stages],
+                presets=project.state.presets,
+            )
+            project.out.install_cascade(cascade)
+        if dataset:
+            dataset.keep()
+        project.remember(ROUTING_FIELDS)
+        tracker.cascade(cascade, self.search.history_ if isinstance(self.search, Optuna) else [])
+        forced = "" if tuned.skill.is_clear else f"It shows no skill: {tuned.skill}."
+        return _result(cascade, sample.labels, forced, tuned.note, *_thin_classes(cascade))
+
+
+def _calibrator(config: dict[str, object]) -> Calibrator | None:
+    from hydra.utils import get_object
+
+    target = config.pop("_target_")
+    try:
+        calibrator = get_object(str(target))(**as_numbers(config)) if target else None
+    except (ImportError, TypeError, ValueError) as error:
+        raise AutorelError(f"Cannot make the calibrator: {error}") from error
+    if not isinstance(calibrator, Calibrator | None):
+        raise AutorelError("A calibrator must be a subclass of autorel.routing.calibrators.Calibrator.")
+    return calibrator
+
+
+def _result(cascade: Cascade, calibration_labels: np.ndarray, *notes: str) -> Result:
+    majority = majority_accuracy(calibration_labels)
+    summary = (
+        f"The cascade is {cascade.description}. On the calibration rows, cross-validated: "
+        f"accuracy {cascade.accuracy:.3f} at a cost of {cascade.price(cascade.cost)}. "
+        f"Always giving the commonest grade has accuracy {majority:.3f}."
+    )
+    figures = {"accuracy": cascade.accuracy, "cost": cascade.cost, "commonest_grade": majority}
+    return Result(figures, "\n".join(filter(None, [summary, *notes])))
+
+
+def _thin_classes(cascade: Cascade) -> list[str]:
+    judge, notes = cascade.routing.judge, []
+    for name, calibrator in zip(cascade.names, judge.calibrators if isinstance(judge, Separate) else [], strict=False):
+        if isinstance(calibrator, PerClassIsotonic):
+            counts = zip(cascade.grades, calibrator.counts_, strict=True)
+            if thin := [f"{grade} ({count})" for grade, count in counts if count < calibrator.min_rows]:
+                notes.append(f"{name} predicts too few of {', '.join(thin)} to calibrate apart; they use all rows.")
+    return notes
+
+
+def _restore(project: Project[CascadeSettings]) -> Result:
+    with project.home.lock("cascade", "tuning the cascade"):
+        previous = project.home.previous_cascade()
+        if previous is None:
+            raise AutorelError(f"{project.home.root} has no earlier cascade to restore.")
+        project.home.install_cascade(previous)
+    # Without this, the next fit would tune with the settings that were just given up.
+    state = project.state
+    state.target, state.presets = previous.target or state.target, previous.presets
+    if all(member.fingerprint for member in previous.stages):
+        project.leave_scores()
+        state.stages = previous.names
+        state.costs = {} if previous.dollars else {member.name: member.cost for member in previous.stages}
+    project.remember(ROUTING_FIELDS)
+    labels = project.home.held_out(previous).of_split("calibration").labels
+    return _result(previous, labels, "Restored the previous cascade; the same command swaps back.")

@@ -1,0 +1,83 @@
+"""A project's labelled pairs, from wherever its ``data`` key points."""
+
+import json
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from autorel.console import say
+from autorel.data.demo import GRADES, generate
+from autorel.data.grades import ESCI, WANDS, Scale
+from autorel.data.labels import Labelled, to_labelled
+from autorel.data.public import read_esci, read_wands
+from autorel.data.splits import CALIBRATION, SPLITS, TEST, TRAIN, require_enough
+from autorel.errors import AutorelError
+from autorel.pipeline.project import Project
+from autorel.queues.grade_store import with_reviewed
+from autorel.store import documents
+from autorel.store.project import DataSpec
+from autorel.tables.files import File, find_files
+from autorel.tables.reading import read_table
+from autorel.tables.writing import write_table
+
+
+class Dataset:
+    """``labelled`` has the data's own labels and those that came back from review."""
+
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        self._own = _read(project)
+        self.labelled = with_reviewed(self._own, project.home)
+        table = self.labelled.table
+        splits = pc.index_in(table["split"], pa.array(SPLITS)).to_numpy()
+        require_enough(table["query"].to_pylist(), splits, (TRAIN, CALIBRATION, TEST))
+        pa.default_memory_pool().release_unused()  # The file's own table.
+        counts = ", ".join(f"{(splits == index).sum():,} {name}" for index, name in enumerate(SPLITS))
+        kind = "generated" if self.labelled.generated else "labelled"
+        say(f"{len(table):,} {kind} pairs ({counts}), graded {self.labelled.scale}.")
+
+    def keep(self) -> None:
+        """Copy the labels into the work directory, which then needs nothing outside it."""
+        about = json.dumps({"grades": self._own.scale.names, "generated": self._own.generated})
+        write_table(self._own.table.replace_schema_metadata({"autorel": about}), self.project.out.labels)
+
+
+def _read(project: Project) -> Labelled:
+    state, settings = project.state, project.settings
+    if state.data is None:
+        say("No data is named, so this uses the generated demo catalogue. Name yours with data.path=FILE.")
+        state.data = DataSpec("demo")
+    data = state.data
+    if data.name != "file":
+        settings.refuse(["encoding", "columns.query", "columns.label"], f"with data={data.name}")
+    if not settings.sets("data", "columns", "grades", "ignore", "encoding") and (reason := _why_unavailable(data)):
+        say(f"{reason}, so this uses the work directory's copy of the labels.")
+        table = documents.load_table(project.home.labels)
+        about = json.loads(table.schema.metadata[b"autorel"])
+        return Labelled(table, Scale(tuple(about["grades"])), about["generated"])
+
+    grades: tuple[str, ...] | None = None
+    source, folder = data.name, data.path and str(data.path)
+    if data.name == "demo":
+        table, grades = generate(data.queries), GRADES
+    elif data.name == "esci":
+        table, grades = read_esci(folder or None, data.locale), ESCI
+    elif data.name == "wands":
+        table, grades = read_wands(folder or None), WANDS
+    elif files := find_files(data.path or project.labels, "data"):
+        table = read_table(files, state.columns.needs("query", "title", "label"), state.encoding)
+        source = ", ".join(file.name for file in files[:3])
+    else:
+        raise AutorelError("Name the labelled file with data.path=FILE, or from Python give the data frame again.")
+    scale = project.scale or (Scale(grades) if grades else None)
+    return to_labelled(table, state.columns, scale, state.ignore, source, generated=data.name == "demo")
+
+
+def _why_unavailable(data: DataSpec) -> str | None:
+    if not data.path:
+        return "The data frame was not given again" if data.name == "file" else None
+    for name in [data.path] if isinstance(data.path, str) else data.path:
+        file = File.at(name)
+        if not file.system.exists(file.path) and not file.system.glob(file.path):
+            return f"{name} is not there"
+    return None

@@ -1,0 +1,51 @@
+"""``evaluate``: measure the cascade on the test rows and write the report."""
+
+from typing import Any
+
+import msgspec
+
+from autorel.atomic import write_bytes
+from autorel.console import format_table
+from autorel.evaluation.evaluation import Evaluation
+from autorel.pipeline.command import Result, command
+from autorel.pipeline.tracking import Tracker, tracking
+from autorel.report.page import evaluation_page, headline
+from autorel.settings.project import EvaluateSettings
+from autorel.store.workdir import Workdir
+from autorel.tables.writing import write_table
+
+
+@command(EvaluateSettings)
+def evaluate(settings: EvaluateSettings) -> Result:
+    """Measure the cascade on the test rows, and write the report into the work directory.
+
+    Returns
+    -------
+    Result
+        The contents of ``metrics.json``, and the table ``predictions``.
+    """
+    workdir = Workdir.at(settings.require("workdir", "runs/main"))
+    workdir.cascade()
+    curve = None
+    if settings.learning_curve:
+        from autorel.pipeline.learning_curve import learning_curve
+
+        curve = learning_curve(workdir, settings.learning_curve)
+    with tracking(settings, workdir) as tracker:
+        return report_on(workdir, tracker, curve)
+
+
+def report_on(workdir: Workdir, tracker: Tracker, curve: dict[str, Any] | None = None) -> Result:
+    evaluation = Evaluation(workdir, curve)
+    metrics, page = evaluation.metrics, evaluation_page(evaluation)
+    write_table(evaluation.predictions, workdir.report / "predictions.parquet")
+    write_bytes(workdir.report / "metrics.json", msgspec.json.format(msgspec.json.encode(metrics)))
+    write_bytes(workdir.report / "report.html", page.encode())
+    tracker.evaluation(evaluation)
+
+    columns = ("accuracy", "macro_f1", "kappa", "ece", "cost", "share")
+    named = [("commonest grade", {"accuracy": metrics["majority_accuracy"]})]
+    named += [*metrics["stages"].items(), ("paper's recipe", metrics["paper"]), ("cascade", metrics["cascade"])]
+    table = format_table(["", *columns], [[name, *(row.get(column, "") for column in columns)] for name, row in named])
+    summary = f"{table}\n{headline(evaluation)}\nThe report is in {workdir.report / 'report.html'}"
+    return Result(metrics, summary, page, {"predictions": evaluation.predictions})

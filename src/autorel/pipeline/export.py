@@ -1,0 +1,157 @@
+"""``export``: labels in other tools' formats, and as training sets."""
+
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+from autorel.console import say
+from autorel.errors import AutorelError, suggest
+from autorel.exports import judgement_lists, training_sets
+from autorel.exports.graded import Graded
+from autorel.pipeline.command import Result, command
+from autorel.pipeline.inputs import files_of, grading_of, order_of, refuse_idle_keys, sheets_of
+from autorel.pipeline.project import Project
+from autorel.qrels.catalogue import Catalogue
+from autorel.qrels.inputs import InputTable
+from autorel.qrels.ratings import model_ratings
+from autorel.qrels.runs import Run
+from autorel.settings.export import ExportSettings
+from autorel.store.workdir import refuse_workdir_file
+from autorel.tables.files import File, refuse_overwrite
+from autorel.tables.writing import creating, output_format, write_table
+
+KEYS = {
+    "qrels": ("gains",),
+    "quepid": ("gains", "queries"),
+    "opensearch": ("gains", "queries", "name", "nested_limit"),
+    "elasticsearch": ("gains", "queries", "index", "field", "k", "check_index"),
+    "pairs": ("gains", "queries", "products"),
+    "triplets": ("queries", "products", "relevant", "negatives", "runs", "score", "rank"),
+    "lightgbm": ("gains", "queries", "products", "features"),
+    "xgboost": ("gains", "queries", "products", "features"),
+}
+"""Each format, with the keys that act on it but not on all."""
+TABLE_KINDS = {"qrels": "tsv", "quepid": "csv", "opensearch": "json", "elasticsearch": "json"}
+"""The one kind of table whose extension suits a format that is not a table of ours."""
+
+
+@command(ExportSettings)
+def export(settings: ExportSettings) -> Result:
+    """Write labels in another tool's format, or as a ranker's training set.
+
+    Returns
+    -------
+    Result
+        The number of ``pairs`` and ``queries`` exported, and the ``files`` written.
+
+    Examples
+    --------
+    >>> autorel.export(graded, format="qrels", output="labels.qrels")
+    """
+    project, format = Project(settings), _format(settings)
+    settings.require("input", "graded.parquet")
+    outputs = _outputs(settings, format)
+    sheets, runs, queries, products = (sheets_of(project, key) for key in ("input", "runs", "queries", "products"))
+    refuse_idle_keys(project, [*sheets, *runs, *queries, *products])
+    ratings = [model_ratings(sheet, project.state.ignore, settings.sets("columns.label")) for sheet in sheets]
+    least = settings.min_confidence
+    grading, gains = grading_of(project, ratings), settings.gains
+    # These two know a query by its text, which two ids can share.
+    catalogue = Catalogue([*sheets, *runs], queries, products, queries_by_text=format in ("quepid", "opensearch"))
+    graded = Graded(ratings, catalogue, grading, gains, least)
+
+    contents = _contents(settings, format, graded, runs)
+    in_parts = len(contents) > len(outputs)
+    if in_parts:
+        outputs = _parts(settings, len(contents))
+    for output, content in zip(outputs, contents, strict=True):
+        if isinstance(content, pa.Table):
+            write_table(content, output)
+        else:
+            with creating(output) as stream:
+                stream.write(content)
+    if in_parts:
+        if (whole := File.at(str(settings.output))).system.isfile(whole.path):  # It would pass for this export.
+            whole.system.rm_file(whole.path)
+        say(f"The ratings fill {len(outputs)} OpenSearch lists. Import each, and give an experiment all their ids.")
+    if format not in ("pairs", "triplets") and (gains or not grading.scale.numbers):
+        written = ", ".join(f"{name} = {n:g}" for name, n in zip(grading.scale.names, graded.numbers, strict=True))
+        say(f"Grades are written as numbers: {written}.")
+    pairs = f"{len(graded):,} pairs of {len(graded.groups):,} queries"
+    summary = f"Wrote {f'{len(contents[0]):,} triplets' if format == 'triplets' else pairs} to {' and '.join(outputs)}"
+    return Result({"pairs": len(graded), "queries": len(graded.groups), "files": outputs}, summary)
+
+
+def _format(settings: ExportSettings) -> str:
+    format = str(settings.require("format", "qrels"))
+    if format not in KEYS:
+        raise AutorelError(f"There is no format={format}.{suggest(format, KEYS)} The choices are {', '.join(KEYS)}.")
+    settings.refuse({key for keys in KEYS.values() for key in keys} - set(KEYS[format]), f"with format={format}")
+    if settings.features:
+        settings.refuse(["queries", "products"], "with features=")
+    if settings.runs is None:
+        settings.refuse(["score", "rank"], "without runs=")
+    if format == "elasticsearch":
+        settings.require("index", "products")
+    return format
+
+
+def _outputs(settings: ExportSettings, format: str) -> list[str]:
+    outputs = [settings.require("output", "labels.qrels")]
+    file = File.at(outputs[0])
+    if file.local and file.local.is_dir():
+        raise AutorelError(f"output={file.name} is a folder. Name a file.")
+    if format in ("pairs", "triplets"):
+        output_format(file.name)
+    elif format in TABLE_KINDS and file.format not in (None, TABLE_KINDS[format]):
+        ending = "qrels" if format == "qrels" else TABLE_KINDS[format]
+        raise AutorelError(f"output={file.name}: format={format} is not {file.format}. End the name in .{ending}.")
+    elif format not in TABLE_KINDS and file.format is None:
+        if file.gzipped:
+            raise AutorelError(f"output={file.name}: {format} cannot read gzip. Leave out the .gz.")
+        outputs += [f"{file.name}.query"] if format == "lightgbm" else []
+    return _checked(settings, outputs)
+
+
+def _parts(settings: ExportSettings, count: int) -> list[str]:
+    """``shop.1-of-2.json`` and so on. None is ``shop.json``, which a script would take for the whole."""
+    output = str(settings.output)
+    file = File.at(output)
+    cut = len(output) - len(file.plain_name.suffix) - len(".gz") * file.gzipped
+    return _checked(settings, [f"{output[:cut]}.{part}-of-{count}{output[cut:]}" for part in range(1, count + 1)])
+
+
+def _checked(settings: ExportSettings, outputs: list[str]) -> list[str]:
+    for output in outputs:
+        refuse_workdir_file(output)
+        refuse_overwrite(output, files_of(settings, "input", "runs", "queries", "products"))
+    return outputs
+
+
+def _contents(
+    settings: ExportSettings, format: str, graded: Graded, runs: Sequence[InputTable]
+) -> list[bytes | pa.Table]:
+    """What goes into each output. All of it is made before any is written, so an error leaves no file."""
+    output = File.at(str(settings.output))
+    match format:
+        case "qrels":
+            return [judgement_lists.qrels(graded)]
+        case "quepid":
+            return [judgement_lists.quepid(graded)]
+        case "opensearch":
+            name = settings.name or output.plain_name.stem[: judgement_lists.MAX_LIST_NAME]
+            return [*judgement_lists.opensearch(graded, name, settings.nested_limit)]
+        case "elasticsearch":
+            field, k = settings.require("field", "title"), settings.k
+            return [judgement_lists.elasticsearch(graded, str(settings.index), field, k, settings.check_index)]
+        case "pairs":
+            return [training_sets.pairs(graded)]
+        case "triplets":
+            order = order_of(settings, runs)
+            ranked = [Run.read(sheet.file.name, sheet, graded.catalogue, order, len(sheet)) for sheet in runs]
+            return [training_sets.triplets(graded, settings.negatives, ranked)]
+    table, features = training_sets.groups(graded, format, settings.features or [])
+    if output.format:
+        return [table]
+    sizes = [training_sets.group_sizes(graded)] if format == "lightgbm" else []
+    return [training_sets.libsvm(table, features, format), *sizes]

@@ -1,0 +1,61 @@
+"""The files and grades of ``compare`` and ``export``, from their settings."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from autorel.errors import AutorelError
+from autorel.pipeline.project import Project
+from autorel.qrels.grading import Grading, choose_scale
+from autorel.qrels.inputs import PRODUCT, QUERY, InputTable, read_sheet
+from autorel.qrels.ratings import Ratings
+from autorel.qrels.runs import RunOrder
+from autorel.qrels.trec import QRELS, RUN
+from autorel.queues.queues import restored
+from autorel.routing.router import VOTE_NAME
+from autorel.settings.compare import JudgementSettings
+from autorel.tables.files import File, find_files
+
+LAYOUTS = {"runs": RUN, "labels": QRELS, "human": QRELS, "input": QRELS}
+SIDES = {"queries": [QUERY], "products": [PRODUCT]}
+
+
+def files_of(settings: JudgementSettings, *keys: str) -> list[File]:
+    return [file for key in keys for file in find_files(getattr(settings, key), key)]
+
+
+def sheets_of(project: Project[JudgementSettings], key: str) -> list[InputTable]:
+    state, sides = project.state, SIDES.get(key, [QUERY, PRODUCT])
+    files = files_of(project.settings, key)
+    sheets = [read_sheet(file, state.columns, state.encoding, LAYOUTS.get(key), sides) for file in files]
+    # A review queue may have been through a spreadsheet, which turns the id 007 into 7.
+    if LAYOUTS.get(key) is QRELS:
+        return [replace(each, table=restored(each.table, project.home)) for each in sheets]
+    return sheets
+
+
+def order_of(settings: JudgementSettings, runs: Sequence[InputTable]) -> RunOrder:
+    for key, name in (("score", settings.score), ("rank", settings.rank)):
+        if name and not any(sheet.holds(name) for sheet in runs if not sheet.trec):
+            raise AutorelError(f"{key}={name} would have no effect, as no table in runs= has that column.")
+    return RunOrder(settings.score, settings.rank)
+
+
+def refuse_idle_keys(project: Project[JudgementSettings], sheets: Sequence[InputTable]) -> None:
+    """A column that is named but nowhere found is a slip, and falling back on another would hide it."""
+    settings, columns = project.settings, project.state.columns
+    for role in vars(columns):
+        names, key = columns.names(role), f"columns.{role}"
+        if key in settings.given and not any(sheet.holds(*names) for sheet in sheets if not sheet.trec):
+            raise AutorelError(f"{key}={settings.given[key]} would have no effect, as no table has that column.")
+    if all(sheet.file.format in ("parquet", "xlsx") for sheet in sheets):
+        settings.refuse(["encoding"], "without a text file")
+
+
+def grading_of(project: Project[JudgementSettings], ratings: Sequence[Ratings]) -> Grading:
+    settings, scale = project.settings, project.scale
+    gains = settings.gains
+    if not (scale and settings.sets("grades")):
+        cascade = project.home.cascade() if project.home.has_cascade() else None
+        stages = [*(stage.name for stage in cascade.stages), VOTE_NAME] if cascade else []
+        scale = choose_scale(ratings, cascade.scale if cascade else scale, len(gains) if gains else None, stages)
+    return Grading.of(scale, gains, settings.relevant)

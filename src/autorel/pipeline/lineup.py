@@ -1,0 +1,119 @@
+"""The line-up's held-out scores and costs, from trained stages or from a score table."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from autorel.console import say
+from autorel.data.grades import Scale
+from autorel.data.scores import Scores, read_scores, with_stage
+from autorel.errors import AutorelError, suggest
+from autorel.pipeline.dataset import Dataset
+from autorel.pipeline.project import Project
+from autorel.routing.router import MAX_STAGES
+from autorel.settings.project import RoutingSettings
+from autorel.stages.heldout import score_held_out
+from autorel.stages.runtime import Runtime
+from autorel.store.cascades import StageRef
+from autorel.store.stages import Serving
+from autorel.store.workdir import check_stage_name
+
+CORE_HOUR, GPU_HOUR = 0.05, 2.50
+
+
+@dataclass(frozen=True)
+class LineUp:
+    members: list[StageRef]
+    scores: Scores
+    scale: Scale
+    dollars: bool = False
+    generated: bool = False
+
+    def cheapest_first(self) -> "LineUp":
+        members = sorted(self.members, key=lambda member: member.cost)
+        scores = Scores(self.scores.table, [member.name for member in members], self.scores.grades)
+        return LineUp(members, scores, self.scale, self.dollars, self.generated)
+
+
+def from_table(project: Project[RoutingSettings]) -> LineUp:
+    state = project.state
+    assert state.scores
+    project.settings.refuse(["data", "columns", "ignore", "price", "device"], "with a score table")
+    scores = read_scores(state.scores, state.encoding)
+    names = checked_names(state.stages or scores.stages)
+    for name in names:
+        if name not in scores.stages:
+            raise AutorelError(f"{state.scores} has no stage {name}.{suggest(name, scores.stages)}")
+    scale = project.scale or Scale(tuple(map(str, range(scores.grades))))
+    if len(scale) != scores.grades:
+        raise AutorelError(f"{state.scores} has {scores.grades} grades, and grades={scale} names {len(scale)}.")
+    costs = _user_costs(project, names)
+    if costs is None:
+        raise AutorelError(f"A score table needs each stage's cost: costs=[…] for {', '.join(names)}, in that order.")
+    return LineUp(list(map(StageRef, names, costs)), Scores(scores.table, names, scores.grades), scale)
+
+
+def from_stages(project: Project[RoutingSettings], dataset: Dataset, runtime: Runtime) -> LineUp:
+    state, labelled = project.state, dataset.labelled
+    names = checked_names(state.stages or project.stage_names())
+    table, members = labelled.rows("calibration", "test"), []
+    for stage in [project.stage(name) for name in names]:
+        probabilities, serving = score_held_out(stage, labelled, runtime)
+        table = with_stage(table, stage.info.name, probabilities)
+        served = (serving.engine, serving.precision, serving.pairs_per_second, serving.gpu)
+        members.append(
+            StageRef(stage.info.name, dollars_per_million(serving, state.price_hour), stage.info.fingerprint, *served)
+        )
+    if not state.stages:
+        members.sort(key=lambda member: member.cost)
+    names = [member.name for member in members]
+    costs = _user_costs(project, names)
+    for member, cost in zip(members, costs or [], strict=False):
+        member.cost = cost
+    scores = Scores(table, names, len(labelled.scale))
+    if (failed := np.isnan(scores.probabilities).any((0, 2))).any():
+        say(f"Left out {failed.sum():,} held-out rows that a stage failed to score.")
+        scores = Scores(table.filter(~failed), names, scores.grades)
+    return LineUp(members, scores, labelled.scale, costs is None, labelled.generated)
+
+
+def checked_names(names: list[str]) -> list[str]:
+    if len(set(names)) < len(names) or len(names) > MAX_STAGES:
+        raise AutorelError(f"A line-up has up to {MAX_STAGES} different stages. Choose them with stages=[…].")
+    for name in names:
+        check_stage_name(name)
+    return names
+
+
+def dollars_per_million(serving: Serving, price_hour: float | None) -> float:
+    """Dollars for a million pairs."""
+    if serving.dollars_per_million is not None:
+        return serving.dollars_per_million
+    assert serving.pairs_per_second
+    usual = serving.workers * (GPU_HOUR if serving.gpu else CORE_HOUR)
+    return (usual if price_hour is None else price_hour) / 3600 / serving.pairs_per_second * 1e6
+
+
+def given_costs(project: Project[RoutingSettings], names: list[str]) -> None:
+    """Tie ``costs=`` to the stages' names, so that they outlast a change of order."""
+    settings = project.settings
+    if settings.sets("costs"):
+        costs = settings.costs
+        if costs is not None:
+            settings.refuse(["price"], "beside costs")
+            if len(costs) != len(names):
+                raise AutorelError(f"costs has {len(costs)} values for the {len(names)} stages {', '.join(names)}.")
+        project.state.costs = dict(zip(names, costs or [], strict=False))
+
+
+def _user_costs(project: Project[RoutingSettings], names: list[str]) -> list[float] | None:
+    given_costs(project, names)
+    known = project.state.costs
+    if missing := [name for name in names if name not in known]:
+        if len(missing) < len(names):
+            raise AutorelError(
+                f"{missing[0]} has no cost in the units given before. Give costs=[…] for {', '.join(names)}, "
+                "or costs=null to use measured ones."
+            )
+        return None
+    return [known[name] for name in names]

@@ -1,0 +1,142 @@
+"""What a work directory remembers, with a command's own settings laid over it."""
+
+import os
+import secrets
+import time
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from autorel.console import say
+from autorel.data.grades import Scale
+from autorel.pipeline.presets import options, preset, split
+from autorel.routing.target import Target
+from autorel.settings.base import RuntimeSettings, TableSettings
+from autorel.settings.project import CascadeSettings, ProjectSettings, RoutingSettings
+from autorel.settings.values import checked_struct, names_a_file
+from autorel.stages.runtime import Runtime
+from autorel.store import documents
+from autorel.store.project import DataSpec
+from autorel.store.stages import Stage
+from autorel.store.workdir import Workdir
+from autorel.tables.columns import Columns
+from autorel.tables.files import Frame, find_files
+from autorel.tables.writing import write_table
+
+DATA_FIELDS = ("data", "columns", "grades", "ignore", "encoding", "price_hour", "scores")
+ROUTING_FIELDS = (*DATA_FIELDS, "stages", "costs", "target", "presets")
+GOALS = ("accuracy", "max_drop", "cost")
+
+S = TypeVar("S", bound=TableSettings, covariant=True)
+
+
+def absolute(path: Any) -> Any:
+    """A path, or a list of them, that means the same from any folder. None if there is a data frame among them."""
+    if isinstance(path, list | tuple):
+        return None if None in (paths := list(map(absolute, path))) else paths
+    if not isinstance(path, str | os.PathLike):
+        return None
+    return path if "://" in str(path) else str(Path(path).expanduser().absolute())
+
+
+class Project(Generic[S]):
+    """``home`` is read from, and ``out`` is written to. They differ only in a sweep's trial.
+
+    ``labels`` are the labelled files or data frames that this command was given, if any.
+    """
+
+    def __init__(self, settings: S) -> None:
+        self.settings = settings
+        self.home = self.out = Workdir.at(settings.require("workdir", "runs/main"))
+        self.state = self.home.state()
+        self.labels: Any = None
+        if isinstance(settings, ProjectSettings):
+            if settings.trial:
+                name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+                self.out = Workdir(self.home.root / "sweeps" / name)
+            self._apply_data_keys(settings)
+        if isinstance(settings, RoutingSettings):
+            self._apply_routing_keys(settings)
+        self.state.columns = Columns(**{**vars(self.state.columns), **settings.columns})
+        for key in filter(settings.sets, ("grades", "ignore", "encoding")):
+            setattr(self.state, key, getattr(settings, key))
+        self.state.ignore = self.state.ignore or []
+
+    def _apply_data_keys(self, settings: ProjectSettings) -> None:
+        state, data = self.state, settings.data
+        if "hour" in settings.price:
+            state.price_hour, state.costs = settings.price["hour"], {}
+        if not isinstance(data, Mapping):
+            return
+        name, changes = split(data, "file")
+        # A bare word that names no file is taken for a preset, so that a slip in one gets the list of choices.
+        if not (isinstance(name, str) and (name in options("data") or (name.isalnum() and not names_a_file(name)))):
+            name, changes = "file", changes | {"path": name}
+        self.labels = changes.get("path")
+        values = preset("data", {**changes, "preset": name}, name)
+        spec = checked_struct("data", values | {"path": absolute(values.get("path"))}, DataSpec)
+        if not state.data or state.data.name != spec.name:
+            state.columns, state.grades, state.ignore = Columns(), None, []
+        state.data = spec
+        self.leave_scores()
+
+    def _apply_routing_keys(self, settings: RoutingSettings) -> None:
+        state = self.state
+        if isinstance(settings, CascadeSettings) and settings.sets("scores"):
+            state.scores, state.stages = self.lasting(settings.scores, "scores"), None
+        if settings.sets("stages"):
+            state.stages = settings.stages
+        new_goal = any(goal in settings.target for goal in GOALS)
+        kept = {"confidence": state.target.confidence} if new_goal else vars(state.target)
+        state.target = Target(**{**kept, **settings.target})
+        if settings.target and state.presets.get("thresholds", {}).get("preset") == "fixed":
+            del state.presets["thresholds"]  # Fixed thresholds leave a target nothing to choose.
+        for group in filter(settings.sets, ("router", "calibrator", "thresholds")):
+            choice = getattr(settings, group)
+            state.presets[group] = choice if "preset" in choice else state.presets.get(group, {}) | choice
+
+    def lasting(self, tables: Any, key: str) -> Any:
+        """Absolute paths at which a later command will find these tables. A data frame is copied here first."""
+        if tables is None or (paths := absolute(tables)):
+            return tables and paths
+        paths = []
+        for file in find_files(tables, key):
+            paths.append(
+                self.home.root / "inputs" / f"{file.digest()[:16]}.parquet" if isinstance(file, Frame) else file.name
+            )
+            if isinstance(file, Frame):
+                write_table(file.table, paths[-1])
+        return absolute(paths if len(paths) > 1 else paths[0])
+
+    def leave_scores(self) -> None:
+        """Go back from a score table to trained stages."""
+        if self.state.scores:
+            self.state.scores, self.state.costs = None, {}
+            self.state.stages = self.state.stages if self.settings.sets("stages") else None
+
+    @property
+    def scale(self) -> Scale | None:
+        return Scale(tuple(self.state.grades)) if self.state.grades else None
+
+    @cached_property
+    def runtime(self) -> Runtime:
+        settings = self.settings
+        if isinstance(settings, RuntimeSettings):
+            return Runtime(settings.device, self.home.cache, settings.workers, settings.max_dollars)
+        return Runtime(settings.device if isinstance(settings, ProjectSettings) else "auto", self.home.cache)
+
+    def stage_names(self) -> list[str]:
+        return sorted({*self.home.stage_names(), *self.out.stage_names()})
+
+    def stage(self, name: str) -> Stage:
+        return (self.out if name in self.out.stage_names() else self.home).stage(name)
+
+    def remember(self, fields: tuple[str, ...]) -> None:
+        """Store some of the settings, once the step that used them has succeeded."""
+        kept = msgspec.structs.replace(self.home.state(), **{name: getattr(self.state, name) for name in fields})
+        documents.save(kept, self.out.project)
+        if self.out != self.home:
+            say(f"This trial is in {self.out.root}.")

@@ -1,0 +1,1 @@
+"""Runs and relevance judgements, with their ids and gains."""

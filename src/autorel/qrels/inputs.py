@@ -1,0 +1,120 @@
+"""One input file, with the columns that name its queries and products."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from autorel.data.titles import require_varied_titles
+from autorel.errors import AutorelError
+from autorel.qrels.trec import RUN, Layout, read_trec
+from autorel.tables.cells import EXACT_IN_A_FLOAT, texts
+from autorel.tables.columns import Columns, find_column, has_columns
+from autorel.tables.files import File
+from autorel.tables.reading import concatenate, read_batches
+
+USUAL = Columns()
+
+
+class Side(NamedTuple):
+    """One half of a pair: its noun, its two roles in ``Columns``, and the key whose file gives its text."""
+
+    noun: str
+    id: str
+    text: str
+    key: str
+
+
+QUERY = Side("query", "query_id", "query", "queries")
+PRODUCT = Side("product", "product_id", "title", "products")
+
+
+@dataclass(frozen=True, eq=False)
+class InputTable:
+    """``columns`` has the user's name for each role, or the usual one where this file lacks the user's."""
+
+    file: File
+    table: pa.Table
+    columns: Columns
+    trec: bool = False
+    is_run: bool = False
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def holds(self, *names: str) -> bool:
+        return has_columns(self.table.column_names, [{name: ""} for name in names])
+
+    def has(self, role: str) -> bool:
+        return self.holds(*self.columns.names(role))
+
+    def strings(self, name: str) -> pa.ChunkedArray:
+        """A column as text, with an empty text for an empty cell."""
+        column = find_column(self.table, name)
+        assert column is not None
+        if column.type in (pa.string(), pa.large_string()) or pa.types.is_integer(column.type):
+            return column.cast(pa.string()).fill_null("")
+        return pa.chunked_array([texts(column)], pa.string())
+
+    def ids(self, side: Side) -> pa.ChunkedArray:
+        """The ids without outer spaces, and without the ``.0`` that they all gain in a column of floats."""
+        name = self.columns.names(side.id)[0]
+        ids = self.strings(name)
+        if not self.trec:
+            ids = pc.utf8_trim_whitespace(ids)
+            self._refuse_rounded_ids(name, ids)
+        # The first rows settle it for most files, which spares a pass over millions of ids.
+        if all(pc.all(pc.match_substring_regex(part, r"^(-?\d+\.0)?$")).as_py() for part in (ids[:100], ids)):
+            return pc.utf8_slice_codeunits(ids, 0, -2)
+        return ids
+
+    def _refuse_rounded_ids(self, name: str, ids: pa.ChunkedArray) -> None:
+        """A long id that was stored as a float has lost its last digits, and may now equal another."""
+        column = find_column(self.table, name)
+        assert column is not None
+        if pa.types.is_floating(column.type):
+            exact = EXACT_IN_A_FLOAT if column.type == pa.float64() else 2**24
+            rounded = pc.greater(pc.abs(column.cast(pa.float64())), float(exact))
+        else:
+            rounded = pc.match_substring_regex(ids, r"^\d(\.\d+)?[eE]\+\d+$")
+        if (row := pc.index(rounded, True).as_py()) >= 0:
+            raise AutorelError(
+                f"{self.place(row)}: the {name} {ids[row].as_py()} was stored as a number and has lost digits. "
+                "Save the file again with that column as text."
+            )
+
+    def text(self, side: Side, rows: np.ndarray | None = None) -> list[str]:
+        """The cleaned text of all rows, or of some."""
+        table = pa.table({name: find_column(self.table, name) for name in self.columns.names(side.text)})
+        return self.columns.text(table if rows is None else table.take(rows), side.text) or []
+
+    def place(self, row: int) -> str:
+        return f"{self.file.name}, row {row + 1}"
+
+
+def read_sheet(
+    file: File, columns: Columns, encoding: str, layout: Layout | None, sides: Sequence[Side] = (QUERY, PRODUCT)
+) -> InputTable:
+    """Read a table that has an id or a text for each of the ``sides``, or a TREC file of this ``layout``."""
+    if layout and (table := read_trec(file, layout, encoding)) is not None:
+        sheet = InputTable(file, table, USUAL, trec=True, is_run=layout is RUN)
+    else:
+        needs = [
+            {own.names(role)[0]: f"columns.{role}" for role in (side.id, side.text) for own in (columns, USUAL)}
+            for side in sides
+        ]
+        table = concatenate(list(read_batches(file, needs, encoding)))
+        names = asdict(columns).items()
+        own = {role: name for role, name in names if has_columns(table.column_names, columns.needs(role))}
+        sheet = InputTable(file, table, Columns(**own), is_run=layout is RUN)
+        for side in sides:
+            if not sheet.has(side.id) and not sheet.has(side.text):
+                raise AutorelError(f"{file.name} lacks one of the columns {columns.names(side.text)}. Add it.")
+        if PRODUCT in sides:
+            require_varied_titles(table, sheet.columns, file.name, rows_per_query=2)
+    if not len(sheet):
+        raise AutorelError(f"{file.name} has no rows.")
+    return sheet

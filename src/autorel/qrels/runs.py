@@ -1,0 +1,169 @@
+"""A ranker's results, in trec_eval's order."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from autorel.console import say
+from autorel.errors import AutorelError
+from autorel.qrels.catalogue import Catalogue, product_of, query_of
+from autorel.qrels.inputs import InputTable
+from autorel.stats import ROUNDING
+from autorel.tables.cells import to_numbers
+from autorel.tables.columns import find_column
+from autorel.tables.files import File
+
+
+@dataclass(frozen=True)
+class RunOrder:
+    """The column that orders a table's results: highest ``score`` first, or lowest ``rank`` first."""
+
+    score: str | None = None
+    rank: str | None = None
+
+    def read(self, sheet: InputTable, queries: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """Each row's score, highest first, and its rank if the file has ranks to break ties with."""
+        named = [] if sheet.trec else [(self.score, True), (self.rank, False)]
+        choices = [*named, ("score", True), ("rank", False)]
+        name, is_score = next(((n, is_score) for n, is_score in choices if n and sheet.holds(n)), (None, False))
+        if name is None:
+            raise AutorelError(f"{sheet.file.name} has no column 'score' or 'rank'. Name yours with score= or rank=.")
+        values = _numbers(sheet, name) if is_score else _ranks(sheet, name)
+        if len(empty := np.flatnonzero(np.isnan(values))):
+            raise AutorelError(f"{sheet.place(empty[0])} has no {name}. Give it one, or remove the row.")
+        if not is_score:
+            return -values, values
+        ranks, rank_name = None, self.rank if self.rank and sheet.holds(self.rank) else "rank"
+        if sheet.holds(rank_name):
+            with suppress(AutorelError):  # Beside scores, a column 'rank' that holds no numbers means something else.
+                ranks = _ranks(sheet, rank_name)
+        if ranks is not None and name != self.score and _is_distance(sheet, queries, values, ranks):
+            say(f"{sheet.file.name}: the score rises with the rank, as a distance does, so the rank sets the order.")
+            return -ranks, ranks
+        return values, ranks
+
+
+def _numbers(sheet: InputTable, name: str) -> np.ndarray:
+    return to_numbers(find_column(sheet.table, name), f"{sheet.file.name}: the column {name!r}")
+
+
+def _ranks(sheet: InputTable, name: str) -> np.ndarray:
+    """Ranks are whole, so among whole numbers 1,000 is a thousand and not a decimal."""
+    cells = pc.utf8_trim_whitespace(sheet.strings(name))
+    if pc.all(pc.match_substring_regex(cells, r"^(\d+|[1-9]\d{0,2}(,\d{3})+)$")).as_py():
+        return pc.replace_substring(cells, ",", "").cast(pa.float64()).to_numpy()
+    return _numbers(sheet, name)
+
+
+def _is_distance(sheet: InputTable, queries: np.ndarray, scores: np.ndarray, ranks: np.ndarray) -> bool:
+    """Whether scores only rise down the ranks. If they both rise and fall, either column could be the order."""
+    rows = np.lexsort((-scores, ranks, queries))
+    above, below = rows[:-1], rows[1:]
+    steps = (queries[above] == queries[below]) & (ranks[above] < ranks[below])
+    steps &= ~np.isclose(scores[above], scores[below], rtol=ROUNDING, atol=0)
+    rises = steps & (scores[below] > scores[above])
+    if rises.any() and ((steps & ~rises).any() or np.isnan(ranks).any()):
+        raise AutorelError(
+            f"{sheet.place(below[rises][0])} has a higher score than the result ranked before it, so the columns "
+            "give two different orders. Choose one with score=score or rank=rank."
+        )
+    return bool(rises.any())
+
+
+@dataclass(frozen=True)
+class Run:
+    """``candidates`` has all its pairs, sorted. ``pairs`` has the first few of each query, with ``ranks`` from 0.
+
+    ``rounded`` counts those whose score differs from the next one's, but not as a 32-bit float.
+    """
+
+    name: str
+    candidates: np.ndarray
+    pairs: np.ndarray
+    ranks: np.ndarray
+    rounded: int
+
+    @classmethod
+    def read(cls, name: str, sheet: InputTable, catalogue: Catalogue, order: RunOrder, depth: int) -> "Run":
+        pairs = catalogue.pairs(sheet)
+        candidates = np.sort(pairs)
+        if len(twice := np.flatnonzero(candidates[1:] == candidates[:-1])):
+            fix = "Keep one." if catalogue.products.by_id else "If they are two products, give every file product ids."
+            raise AutorelError(f"{sheet.file.name} lists {catalogue.shown(candidates[twice[0]])} twice. {fix}")
+        scores, given_ranks = order.read(sheet, query_of(pairs))
+        positions = _positions(pairs, scores)
+        rows = _first_rows(pairs, positions, given_ranks, catalogue.products.keys, depth)
+        ranks = places_in_groups(query_of(pairs[rows]))
+        ties = np.diff(positions[rows]) == 0
+        if given_ranks is not None:
+            ties &= ~(np.diff(given_ranks[rows]) > 0)
+        if (
+            len(rows) == len(pairs)
+            and ranks.any()
+            and (ties & (scores[rows[1:]] == scores[rows[:-1]]))[ranks[1:] > 0].all()
+        ):
+            fix = "A TREC run's rank field is ignored, as in trec_eval: write minus the rank as the score."
+            raise AutorelError(
+                f"{sheet.file.name} gives all results of each query the same score, so it has no order. "
+                + (fix if sheet.trec else "Name the column that orders them with score= or rank=.")
+            )
+        tied = np.flatnonzero(ties & (ranks[:-1] < depth))
+        rounded = ~np.isclose(scores[rows[tied]], scores[rows[tied + 1]], rtol=ROUNDING, atol=0)
+        return cls(name, candidates, pairs[rows[ranks < depth]], ranks[ranks < depth], int(rounded.sum()))
+
+    def top(self, k: int) -> tuple[np.ndarray, np.ndarray]:
+        return self.pairs[self.ranks < k], self.ranks[self.ranks < k]
+
+
+def places_in_groups(groups: np.ndarray) -> np.ndarray:
+    """0, 1, 2 … within each stretch of equal, sorted numbers."""
+    sizes = np.bincount(groups)
+    return np.arange(len(groups)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+
+
+def _positions(pairs: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Integers that sort by query and then by falling score, which trec_eval holds as a 32-bit float."""
+    with np.errstate(over="ignore"):
+        bits = (scores.astype(np.float32) + np.float32(0)).view(np.uint32)  # Adding 0 makes -0.0 equal to 0.0.
+    # The bits of a negative float already rise as it falls, and lie above those of any positive one.
+    return query_of(pairs) << 32 | np.where(bits >> 31, bits, 0x7FFFFFFF - bits)
+
+
+def _first_rows(
+    pairs: np.ndarray, positions: np.ndarray, ranks: np.ndarray | None, products: pa.Array, depth: int
+) -> np.ndarray:
+    """The rows that reach or tie with a query's first ``depth``, in order. Ties go by rank, then by falling id."""
+    queries = query_of(pairs)
+    sizes = np.bincount(queries)
+    last = np.sort(positions)[np.cumsum(sizes) - sizes + np.minimum(sizes, depth) - 1]
+    # Comparing ids is the slow part, so only results that can make the cut get that far.
+    near = np.flatnonzero(positions <= last[queries])
+    table = pa.table({"position": positions[near], "id": products.take(product_of(pairs[near]))})
+    keys = [("position", "ascending"), ("id", "descending")]
+    if ranks is not None:
+        table = table.append_column("rank", pa.array(ranks[near]))
+        keys.insert(1, ("rank", "ascending"))
+    return near[pc.sort_indices(table, keys).to_numpy()]
+
+
+def run_names(files: Sequence[File]) -> list[str]:
+    """Each file's stem. Those that share one take their extension, their folder or a number too."""
+    names = [file.label or file.plain_name.stem for file in files]
+    for stem, count in Counter(names).items():
+        if count > 1:
+            places = [place for place, name in enumerate(names) if name == stem]
+            forms = (
+                [files[place].plain_name.name for place in places],
+                [f"{PurePosixPath(files[place].path).parent.name}/{stem}" for place in places],
+                [f"{stem} #{place + 1}" for place in places],
+            )
+            distinct = next((form for form in forms if len(set(form) - set(names)) == count), forms[-1])
+            for place, name in zip(places, distinct, strict=True):
+                names[place] = name
+    return names

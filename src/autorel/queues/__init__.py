@@ -1,0 +1,1 @@
+"""Queues of pairs for people to grade, and the grades that come back."""

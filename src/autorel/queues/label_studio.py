@@ -1,0 +1,102 @@
+"""Label Studio's tasks, labelling config and JSON export."""
+
+from collections.abc import Iterator
+from itertools import zip_longest
+from typing import Any
+from xml.sax.saxutils import quoteattr
+
+import msgspec
+
+from autorel.data.grades import Scale
+from autorel.errors import AutorelError
+from autorel.queues.queues import ID, LABEL, Queue
+from autorel.tables.text import as_text
+
+MAX_TASKS, MAX_BYTES = 250_000, 50_000_000
+DIGITS, LETTERS = "0123456789", "qwetasdfgzxcvbyiopjklnm"
+"""The keys that Label Studio itself gives to choices. It keeps some other letters for its own commands."""
+
+
+def tasks(queue: Queue) -> bytes:
+    made: list[dict[str, Any]] = [{"data": data} for data in queue.texts.to_pylist()]
+    for task, row in zip(made, queue.rows.to_pylist(), strict=True):
+        if queue.about.pick == "uncertain" and row["grade"] >= 0:
+            value = {"choices": [queue.about.grades[row["grade"]]]}
+            result = [{"from_name": LABEL, "to_name": "title", "type": "choices", "value": value}]
+            task["predictions"] = [{"model_version": queue.about.cascade, "score": row["confidence"], "result": result}]
+    content = msgspec.json.encode(made)
+    if len(made) > MAX_TASKS or len(content) > MAX_BYTES:
+        raise AutorelError(f"Label Studio imports {MAX_TASKS:,} tasks or 50 MB at most. Lower size=.")
+    return content
+
+
+def hotkeys(scale: Scale) -> list[str]:
+    """Label Studio counts its keys from 1, so on a scale from 0 the key 1 would give the grade 0.
+
+    Here a grade from 0 to 9 has its own digit, and any other number a letter. Named grades count from 1.
+    """
+    if not scale.numbers:
+        return []
+    letters = iter(LETTERS)
+    return [digit if (digit := f"{number:g}") in set(DIGITS) else next(letters, "") for number in scale.numbers]
+
+
+def labelling_config(queue: Queue) -> bytes:
+    choices = [
+        f"    <Choice value={quoteattr(name)}" + (f' hotkey="{key}"/>' if key else "/>")
+        for name, key in zip_longest(queue.about.grades, hotkeys(queue.scale))
+    ]
+    lines = [
+        "<View>",
+        '  <Header value="Query"/><Text name="query" value="$query"/>',
+        '  <Header value="Result"/><Text name="title" value="$title"/>',
+        f'  <Choices name="{LABEL}" toName="title" choice="single" required="true">',
+        *choices,
+        "  </Choices>",
+        "</View>\n",
+    ]
+    return "\n".join(lines).encode()
+
+
+class Result(msgspec.Struct):
+    from_name: str = ""
+    type: str = ""
+    value: dict[str, Any] = {}
+
+
+class Annotation(msgspec.Struct):
+    result: list[Result] = []
+    was_cancelled: bool = False
+    completed_by: Any = None
+
+    @property
+    def rater(self) -> str:
+        """Exports give the user's id, alone or in an object."""
+        user = as_text(self.completed_by.get("id") if isinstance(self.completed_by, dict) else self.completed_by)
+        return user and f"label-studio-{user}"
+
+
+class Task(msgspec.Struct):
+    """``predictions`` is left out on purpose: those are the model's grades."""
+
+    data: dict[str, Any]
+    annotations: list[Annotation] = []
+
+
+def exported_labels(records: list[dict[str, Any]], source: str) -> Iterator[tuple[str, str, str]]:
+    """An id, a label and the rater (if named) for each annotation that someone finished."""
+    try:
+        exported = msgspec.convert(records, list[Task])
+    except msgspec.ValidationError as error:
+        raise AutorelError(f"{source} is not a Label Studio export ({error}). Export the project as JSON.") from error
+    for task in exported:
+        id = as_text(task.data.get(ID))
+        for annotation in task.annotations:
+            results = [result for result in annotation.result if result.type == "choices"]
+            results = [result for result in results if result.from_name == LABEL] or results
+            choices = [choice for result in results for choice in result.value.get("choices") or []]
+            if annotation.was_cancelled or not choices:
+                continue
+            if len(choices) > 1:
+                raise AutorelError(f"{source}: an annotation of {id} has {len(choices)} choices. Leave it one grade.")
+            yield id, as_text(choices[0]), annotation.rater

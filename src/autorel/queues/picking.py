@@ -1,0 +1,176 @@
+"""Choosing a queue's rows in one pass, in memory that does not grow with the input.
+
+Each row draws a priority and belongs to a unit (its pair, itself or its query). The first units by priority win.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from autorel.console import progress
+from autorel.data.grades import Scale
+from autorel.data.splits import TRAIN, assign_splits
+from autorel.errors import AutorelError
+from autorel.queues.labels import places_of
+from autorel.queues.queues import Pick
+from autorel.store.workdir import HUMAN
+from autorel.tables.cells import texts, to_numbers
+from autorel.tables.columns import Columns, find_column, has_columns
+from autorel.tables.files import File
+from autorel.tables.reading import read_batches
+from autorel.tables.text import pair_key, query_hashes
+
+IDS = ("query_id", "product_id")
+TIE_BREAK = 1e-9
+USUAL = Columns()
+
+
+class Row(NamedTuple):
+    query_id: str
+    product_id: str
+    query: str
+    title: str
+    grade: int
+    confidence: float | None
+    by_model: bool
+
+
+class Drawn(NamedTuple):
+    priority: float
+    unit: object
+    row: Row
+
+
+@dataclass
+class Picker:
+    """``judged`` holds the keys of pairs that people have graded, and ``trained`` the hashes of training queries.
+
+    ``splits`` has the split of each labelled query. ``named`` has the roles whose column the command named, which
+    never fall back on the usual name. ``choose`` sets ``graded_`` if the input has a model's grades.
+    """
+
+    pick: Pick
+    size: int
+    seed: int
+    scale: Scale
+    columns: Columns
+    named: Collection[str] = ()
+    judged: Collection[bytes] = frozenset()
+    trained: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
+    splits: Mapping[str, str] = field(default_factory=dict)
+    graded_: bool = field(default=False, init=False)
+
+    def choose(self, files: Sequence[File], encoding: str) -> pa.Table:
+        """The rows of a ``Queue``: the least confident first, or in random order."""
+        # compare writes the usual column names, whatever the labelled data's are.
+        needs = [
+            {own.names(name)[0]: f"columns.{text}" for name in (text, id) for own in (self.columns, USUAL)}
+            for text, id in zip(("query", "title"), IDS, strict=True)
+        ]
+        rng, bar, read = np.random.default_rng(self.seed), np.inf, 0
+        kept: dict[object, tuple[float, dict[Row, None]]] = {}
+        with progress("Reading", None) as update:
+            for file in files:
+                for batch in read_batches(file, needs, encoding):
+                    for priority, unit, row in self._drawn(batch, file.name, read, rng, bar):
+                        rows = kept.setdefault(unit, (priority, {}))[1]
+                        if self.pick == "queries" or not rows:
+                            rows[row] = None
+                    kept = dict(sorted(kept.items(), key=lambda item: item[1][0])[: self.size])
+                    bar = max(priority for priority, _ in kept.values()) if len(kept) == self.size else np.inf
+                    update(read := read + len(batch), "rows")
+        if not kept:
+            raise AutorelError(f"{', '.join(file.name for file in files[:3])} has no {WANTED[self.pick]} to review.")
+        # Shuffled within a query, since a ranker's order would sway the grades.
+        shuffled = [sorted(rows, key=lambda row: pair_key(row.query, row.title)) for _, rows in kept.values()]
+        return _table([row for rows in shuffled for row in rows])
+
+    def _drawn(self, batch: pa.Table, source: str, first: int, rng: np.random.Generator, bar: float) -> Iterator[Drawn]:
+        columns, stated = self._columns(batch, source), find_column(batch, "confidence")
+        graded = find_column(batch, "grade") is not None
+        if graded and stated is None and self.pick == "uncertain":
+            raise AutorelError(f"{source} has grades but no column 'confidence'. Give what annotate or compare wrote.")
+        self.graded_ |= graded
+        blank = np.full(len(batch), np.nan)
+        confidences = blank if stated is None else to_numbers(stated, f"{source}, column confidence")
+        if self.pick == "queries":
+            hashes = query_hashes(columns.text(batch, "query") or [])
+            priorities = np.where(np.isin(hashes, self.trained), np.nan, self._scrambled(hashes))
+        elif self.pick == "random":
+            priorities = rng.random(len(batch))
+        else:  # A pair that no stage could grade needs a person most.
+            priorities = np.nan_to_num(confidences, nan=-1) + TIE_BREAK * rng.random(len(batch))
+        taken = np.flatnonzero(priorities <= bar)
+        if self.pick == "uncertain" and graded:
+            taken = taken[self._would_train(columns.text(batch.take(taken), "query") or [])]
+        rows = self._rows(batch.take(taken), columns, confidences[taken], source)
+        for place, row in zip(taken.tolist(), rows, strict=True):
+            pair = pair_key(row.query, row.title) if row.query and row.title else None
+            by_person = row.grade >= 0 and not row.by_model
+            if self.pick == "queries" and row.query:
+                yield Drawn(priorities[place], hashes[place], row)
+            elif self.pick == "random" and pair and row.by_model:
+                yield Drawn(priorities[place], first + place, row)
+            elif self.pick == "uncertain" and pair and not by_person and pair not in self.judged:
+                # A comparison needs each unjudged pair of ids, though two may share their text.
+                yield Drawn(priorities[place], pair if graded else row, row)
+
+    def _columns(self, table: pa.Table, source: str) -> Columns:
+        """The user's name for each column, or the usual one where this table lacks it."""
+        found = {role for role in vars(self.columns) if self._has(table, self.columns, role)}
+        columns = Columns(**{role: getattr(self.columns, role) for role in {*found, *self.named}})
+        for role, key in (("query", "queries"), ("title", "products")):
+            if not self._has(table, columns, role):
+                raise AutorelError(
+                    f"{source} has no {role} for people to read. Name its column with columns.{role}=NAME, "
+                    f"or, if compare wrote the file, give compare {key}=FILE."
+                )
+        return columns
+
+    @staticmethod
+    def _has(table: pa.Table, columns: Columns, role: str) -> bool:
+        return has_columns(table.column_names, columns.needs(role))
+
+    def _would_train(self, queries: list[str]) -> np.ndarray:
+        """A mask of the queries whose grades the next fit would train on. Hard pairs of the others go unused."""
+        if not queries:
+            return np.zeros(0, bool)
+        stated = [*self.splits.values(), *[""] * len(queries)]
+        return assign_splits([*self.splits, *queries], stated, carve=False)[len(self.splits) :] == TRAIN
+
+    def _scrambled(self, hashes: np.ndarray) -> np.ndarray:
+        """A draw for each query that is the same in every batch, and owes nothing to the query's split."""
+        salt, multiplier = np.random.default_rng(self.seed).integers(2**64, size=2, dtype=np.uint64)
+        return (hashes ^ salt) * (multiplier | np.uint64(1)) / 2.0**64
+
+    def _rows(self, table: pa.Table, columns: Columns, confidences: np.ndarray, source: str) -> Iterator[Row]:
+        def column(name: str) -> list[str]:
+            found = find_column(table, name)
+            return [""] * len(table) if found is None else texts(found)
+
+        grades = places_of(column("grade"), self.scale, lambda _: source, "Name the workdir= whose cascade graded it.")
+        by_model = [grade >= 0 and stage != HUMAN for grade, stage in zip(grades, column("stage"), strict=True)]
+        ids = [column(columns.names(role)[0]) for role in IDS]
+        sureness = [None if np.isnan(value) else value for value in confidences.tolist()]
+        return map(Row, *ids, *columns.pairs(table), grades, sureness, by_model)
+
+
+WANTED = {
+    "uncertain": "pair of a training query that people have not graded",
+    "random": "pair that the cascade graded",
+    "queries": "query that the stages did not train on",
+}
+
+
+def _table(rows: list[Row]) -> pa.Table:
+    """A row that was drawn twice is asked about once, and counts twice."""
+    weights: dict[Row, int] = {}
+    for row in rows:
+        weights[row] = weights.get(row, 0) + 1
+    kinds = [*[pa.string()] * 4, pa.int64(), pa.float64(), pa.bool_()]
+    columns = dict(zip(Row._fields, map(pa.array, zip(*weights, strict=True), kinds), strict=True))
+    absent = [name for name in IDS if not any(columns[name].to_pylist())]
+    return pa.table(columns | {"weight": list(weights.values())}).drop_columns(absent)

@@ -1,0 +1,55 @@
+"""A queue as the file that people fill in."""
+
+import io
+import re
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from autorel.errors import AutorelError
+from autorel.queues import label_studio as studio
+from autorel.queues.queues import LABEL, Queue
+from autorel.store.workdir import refuse_workdir_file
+from autorel.tables.files import File
+from autorel.tables.formulas import GuardingWriter
+from autorel.tables.writing import check_writable, creating, output_format, write_table
+
+
+def config_of(output: str) -> str | None:
+    """Where Label Studio's labelling config goes, if the queue is its tasks."""
+    return re.sub(r"(?i)\.json(\.gz)?$", ".labelling.xml", output) if output_format(output) == "json" else None
+
+
+def require_new(output: str) -> None:
+    output_format(output)
+    refuse_workdir_file(output)
+    file = File.at(output)
+    if file.system.exists(file.path):
+        raise AutorelError(f"{output} exists, and people may have filled it in. Choose another output=, or remove it.")
+    check_writable(output)
+
+
+def write_queue(queue: Queue, output: str, guard: bool = True) -> int:
+    """Returns how many cells were guarded against running in a spreadsheet."""
+    require_new(output)
+    if config := config_of(output):
+        labelling, file = studio.labelling_config(queue), File.at(config)
+        if file.system.exists(file.path) and file.system.cat_file(file.path) != labelling:
+            raise AutorelError(f"{config} exists, and is another labelling config. Choose another output=, or move it.")
+        for name, content in ((output, studio.tasks(queue)), (config, labelling)):
+            with creating(name) as stream:
+                stream.write(content)
+        return 0
+    table = queue.texts.append_column(LABEL, pa.nulls(len(queue.rows), pa.string()))
+    if queue.about.pick == "uncertain":
+        table = table.append_column("grade", queue.scale.decode(queue.rows["grade"].to_numpy()))
+        table = table.append_column("confidence", pc.round(queue.rows["confidence"], 3))
+    if (format := output_format(output)) not in ("csv", "tsv"):
+        return write_table(table, output)
+    writer = GuardingWriter(text := io.StringIO(), "," if format == "csv" else "\t")
+    writer.write_header(table.column_names)
+    for row in table.to_pylist():
+        (writer.write_row if guard else writer.plain.writerow)(list(row.values()))
+    with creating(output) as stream:
+        stream.write(text.getvalue().encode("utf-8-sig"))  # Excel reads UTF-8 only after a byte order mark.
+    return writer.count

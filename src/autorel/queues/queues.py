@@ -1,0 +1,125 @@
+"""What each queue held, kept in the work directory, so that a filled file needs only its ids and labels."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Final, Literal
+
+import msgspec
+import pyarrow as pa
+
+from autorel.data.grades import Scale
+from autorel.errors import AutorelError
+from autorel.store import documents
+from autorel.store.workdir import Workdir
+from autorel.tables.cells import texts
+from autorel.tables.columns import find_column
+from autorel.tables.text import fold
+from autorel.tables.writing import write_table
+
+ID, LABEL = "review_id", "label"
+ID_FORM = re.compile(r"(r[0-9a-f]{10})-[0-9]+")
+"""It opens with a letter, so that no spreadsheet takes it for a number or a date."""
+TEXTS = ("query_id", "product_id", "query", "title")
+
+Pick = Literal["uncertain", "random", "queries"]
+UNJUDGED: Final = "unjudged"
+"""Stands for the pick when no model has graded the input, so that no pair was picked for being hard."""
+
+
+class About(msgspec.Struct):
+    """How a queue was picked, and from which cascade: ``goal`` is the accuracy to hold it to, and ``basis`` why."""
+
+    pick: Pick | Literal["unjudged"]
+    grades: list[str]
+    cascade: str
+    goal: float
+    basis: str
+
+
+@dataclass(frozen=True)
+class Queue:
+    """``rows`` has the ``TEXTS`` that the input had, ``grade`` (a place on the scale, or -1), ``confidence``,
+    ``by_model``, and ``weight`` (how many of the picked rows were this one).
+    """
+
+    about: About
+    rows: pa.Table
+
+    @cached_property
+    def name(self) -> str:
+        """The same pairs picked the same way are one queue, whatever files it is written to."""
+        return "r" + hashlib.sha256(msgspec.json.encode([self.about, self.rows.to_pydict()])).hexdigest()[:10]
+
+    @property
+    def ids(self) -> list[str]:
+        return [f"{self.name}-{number}" for number in range(1, len(self.rows) + 1)]
+
+    @property
+    def scale(self) -> Scale:
+        return Scale(tuple(self.about.grades))
+
+    @property
+    def texts(self) -> pa.Table:
+        names = [name for name in TEXTS if name in self.rows.column_names]
+        return self.rows.select(names).add_column(0, ID, pa.array(self.ids))
+
+    def save(self, workdir: Workdir) -> None:
+        table = self.rows.replace_schema_metadata({"autorel": msgspec.json.encode(self.about)})
+        write_table(table, workdir.queues / f"{self.name}.parquet")
+
+
+def load_queue(workdir: Workdir, name: str) -> Queue | None:
+    path = workdir.queues / f"{name}.parquet"
+    if not path.exists():
+        return None
+    rows = documents.load_table(path)
+    try:
+        queue = Queue(msgspec.json.decode((rows.schema.metadata or {}).get(b"autorel", b""), type=About), rows)
+    except msgspec.DecodeError as error:
+        raise documents.damaged(path, error) from error
+    if queue.name != name:
+        raise documents.damaged(path, "its rows have changed")
+    return queue
+
+
+class Register:
+    """Finds the queue and row that an id stands for."""
+
+    def __init__(self, workdir: Workdir) -> None:
+        self.workdir = workdir
+        self._queues: dict[str, Queue | None] = {}
+
+    def find(self, id: str) -> tuple[Queue, int] | None:
+        match = ID_FORM.fullmatch(fold(id))
+        if not match:
+            return None
+        if match[1] not in self._queues:
+            self._queues[match[1]] = load_queue(self.workdir, match[1])
+        queue, row = self._queues[match[1]], int(match[0].partition("-")[2]) - 1
+        return (queue, row) if queue and 0 <= row < len(queue.rows) else None
+
+    def require(self, id: str, source: str) -> tuple[Queue, int]:
+        if found := self.find(id):
+            return found
+        if not id.strip():
+            raise AutorelError(f"{source} has a label with no {ID}. Put its id back, or remove the row.")
+        raise AutorelError(
+            f"{source}: no queue in {self.workdir.root} has the {ID} {id[:40]!r}. "
+            "Name the workdir= that wrote the queue, and leave its ids as they were."
+        )
+
+
+def restored(table: pa.Table, workdir: Workdir) -> pa.Table:
+    """A filled queue with its ids and text as they were before any spreadsheet. Other tables stay as they are."""
+    ids, register = find_column(table, ID), Register(workdir)
+    places = [] if ids is None else [register.find(id) for id in texts(ids)]
+    for index, name in enumerate(map(fold, table.column_names)):
+        if name in TEXTS and any(places):
+            values = [
+                place[0].rows[name][place[1]].as_py() if place and name in place[0].rows.column_names else own
+                for place, own in zip(places, texts(table.column(index)), strict=True)
+            ]
+            table = table.set_column(index, name, pa.array(values, pa.string()))
+    return table

@@ -1,1 +1,0 @@
-"""NDCG, comparison of rankers, root causes and exports."""

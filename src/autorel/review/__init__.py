@@ -1,1 +1,0 @@
-"""Queues for people, and what comes back from them."""

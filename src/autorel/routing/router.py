@@ -1,0 +1,113 @@
+"""The router: pairs walk through the stages until a rule stops them.
+
+Tuning, evaluation and labelling all use ``RouteState``. They differ only in where the views come from.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import msgspec
+import numpy as np
+
+STOP = -1
+VOTE = 30
+"""A step after the last stage, which costs nothing and answers from all of them."""
+VOTE_NAME = "vote"
+MAX_STAGES = 10
+
+StagePath = tuple[int, ...]
+"""The stages that have scored a pair, in order."""
+
+
+def seen_of(mask: int) -> StagePath:
+    return tuple(stage for stage in range(VOTE + 1) if mask >> stage & 1)
+
+
+@dataclass
+class Prediction:
+    """What is believed about some pairs. ``gains`` is the accuracy expected from also running further stages."""
+
+    grade: np.ndarray
+    confidence: np.ndarray
+    gains: dict[StagePath, np.ndarray] = field(default_factory=dict)
+
+    def __getitem__(self, rows: np.ndarray) -> "Prediction":
+        return Prediction(
+            self.grade[rows], self.confidence[rows], {more: gain[rows] for more, gain in self.gains.items()}
+        )
+
+
+class Thresholds(msgspec.Struct, tag="thresholds", frozen=True):
+    """The paper's rule: each stage on ``path`` answers when its confidence exceeds its τ; then comes the vote."""
+
+    path: StagePath
+    tau: tuple[float, ...]
+
+    @classmethod
+    def alone(cls, stage: int) -> "Thresholds":
+        return cls((stage,), (-1.0,))
+
+    def next_stage(self, seen: StagePath, view: Prediction) -> np.ndarray:
+        position = len(seen) - 1
+        return np.where(view.confidence > self.tau[position], STOP, (*self.path, VOTE)[position + 1])
+
+
+class Prices(msgspec.Struct, tag="prices", frozen=True):
+    """Go on towards the stages whose expected gain in accuracy most exceeds their ``prices``, if any does."""
+
+    path: StagePath
+    prices: tuple[float, ...]
+
+    def next_stage(self, seen: StagePath, view: Prediction) -> np.ndarray:
+        best, choice = np.zeros(len(view.grade)), np.full(len(view.grade), STOP)
+        for more, gain in view.gains.items():
+            if set(more) <= set(self.path):
+                profit = gain - sum(self.prices[stage] for stage in more)
+                choice[profit > best] = more[0]
+                best = np.maximum(best, profit)
+        return choice
+
+
+Rule = Thresholds | Prices
+Look = Callable[[StagePath, np.ndarray], Prediction]
+
+
+class RouteState:
+    """The state of some pairs under a rule. ``stage`` is who answered, and ``seen`` a bit mask of who scored."""
+
+    def __init__(self, rule: Rule, rows: int) -> None:
+        self.rule = rule
+        self.next = np.full(rows, rule.path[0], np.int8)
+        self.seen = np.zeros(rows, np.int64)
+        self.stage = np.full(rows, STOP, np.int8)
+        self.grade = np.full(rows, -1, np.int64)
+        self.confidence = np.full(rows, np.nan)
+
+    def waiting(self, stage: int) -> np.ndarray:
+        return np.flatnonzero(self.next == stage)
+
+    def advance(self, stage: int, look: Look) -> None:
+        waiting = self.waiting(stage)
+        before = self.seen[waiting]
+        for mask in np.flatnonzero(np.bincount(before)):
+            rows, seen = waiting[before == mask], (*seen_of(int(mask)), stage)
+            view = look(seen, rows)
+            self.grade[rows], self.confidence[rows] = view.grade, view.confidence
+            self.next[rows] = STOP if stage == VOTE else self.rule.next_stage(seen, view)
+        self.seen[waiting], self.stage[waiting] = before | 1 << stage, stage
+
+    def abandon(self, rows: np.ndarray, stage: int) -> None:
+        """Leave ungraded the rows that a stage failed to score."""
+        self.next[rows], self.stage[rows], self.grade[rows], self.confidence[rows] = STOP, stage, -1, np.nan
+
+    def run(self, look: Look) -> "RouteState":
+        for stage in (*self.rule.path, VOTE):
+            self.advance(stage, look)
+        return self
+
+    def reached(self, stage: int) -> np.ndarray:
+        return self.seen >> stage & 1
+
+    def cost(self, costs: np.ndarray) -> np.ndarray:
+        """Each pair's cost: the sum over the stages that scored it."""
+        return np.array([self.reached(stage) * float(costs[stage]) for stage in self.rule.path]).sum(0)

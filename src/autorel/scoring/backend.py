@@ -1,0 +1,64 @@
+"""What the CPU and GPU engines share: batches by length, a pool of workers, and tokenising ahead of them."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from autorel.models.encoding import SLAB, PairEncoder, Tokens
+from autorel.routing.logistic import softmax
+from autorel.scoring.scorer import UNREADABLE, Scorer
+
+
+def plan_batches(lengths: np.ndarray, budget: int, pad: bool) -> list[np.ndarray]:
+    """Rows in batches of at most ``budget`` tokens, longest first. Without ``pad``, a batch has one length."""
+    order = np.argsort(-lengths, kind="stable")
+    descending, batches, start = -lengths[order], [], 0
+    while start < len(order):
+        length = -descending[start]
+        stop = start + max(1, budget // length)
+        if not pad:
+            stop = min(stop, np.searchsorted(descending, -length, "right"))
+        batches.append(order[start:stop])
+        start = stop
+    return batches
+
+
+class Backend(Scorer):
+    def __init__(self, encoder: PairEncoder, grades: int, workers: int, budget: int, pad: bool) -> None:
+        self.encoder, self.grades, self.workers, self.budget, self.pad = encoder, grades, workers, budget, pad
+        self._pool = ThreadPoolExecutor(workers)
+
+    @abstractmethod
+    def logits(self, tokens: Tokens, rows: np.ndarray) -> np.ndarray:
+        """One batch's (rows, grades) logits. Up to ``workers`` threads call this at once."""
+
+    def failure(self, query: str, title: str) -> str:
+        return UNREADABLE if self.encoder.encode([query], [title]).unreadable[0] else super().failure(query, title)
+
+    def score(self, queries: Sequence[str], titles: Sequence[str]) -> np.ndarray:
+        logits = np.full((len(queries), self.grades), np.nan)
+
+        def run(tokens: Tokens, rows: np.ndarray, offset: int) -> None:
+            logits[offset + rows] = self.logits(tokens, rows)
+
+        running: list = []
+        try:
+            for start in range(0, len(queries), SLAB):
+                tokens = self.encoder.encode(queries[start : start + SLAB], titles[start : start + SLAB])
+                self.cut += tokens.cut
+                readable, earlier = np.flatnonzero(~tokens.unreadable), len(running)
+                batches = [readable[rows] for rows in plan_batches(tokens.lengths[readable], self.budget, self.pad)]
+                if len(queries) == 1 and batches:
+                    run(tokens, batches.pop(), start)
+                running += [self._pool.submit(run, tokens, rows, start) for rows in batches]
+                for future in running[:earlier]:  # The workers stay busy while the next slab is tokenised.
+                    future.result()
+                del running[:earlier]
+            for future in running:
+                future.result()
+        finally:
+            for future in running:
+                future.cancel()
+        return softmax(logits)

@@ -1,0 +1,1 @@
+"""Quantising an ONNX graph's matrix products to int8."""

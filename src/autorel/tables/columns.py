@@ -1,0 +1,86 @@
+"""Which of a table's columns hold the query, the title, the label and the ids."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from autorel.errors import AutorelError
+from autorel.tables.cells import texts
+from autorel.tables.text import clean, fold
+
+Needs = Sequence[Mapping[str, str]]
+"""What a table must have: for each need, the names that would meet it, each with the key that renames it."""
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The user's column names. Several titles are joined, and several labels are ratings of one pair."""
+
+    query: str = "query"
+    title: str | list[str] = "title"
+    label: str | list[str] = "label"
+    query_id: str = "query_id"
+    product_id: str = "product_id"
+
+    def names(self, role: str) -> list[str]:
+        names = getattr(self, role)
+        return [names] if isinstance(names, str) else list(names)
+
+    def needs(self, *roles: str) -> Needs:
+        return [{name: f"columns.{role}"} for role in roles for name in self.names(role)]
+
+    def text(self, table: pa.Table, role: str) -> list[str] | None:
+        """The cleaned text of a role in each row, or None if the table lacks its column."""
+        parts = [find_column(table, name) for name in self.names(role)]
+        if any(part is None for part in parts):
+            return None
+        return [clean(" ".join(row)) for row in zip(*map(texts, parts), strict=True)]
+
+    def pairs(self, table: pa.Table) -> tuple[list[str], list[str]]:
+        """Each row's query and title, as the models see them."""
+        require_columns(table.column_names, self.needs("query", "title"), "The table")
+        return self.text(table, "query") or [], self.text(table, "title") or []
+
+
+def find_column(table: pa.Table, name: str) -> pa.ChunkedArray | None:
+    """The column of this name, whatever its letter case and outer spaces."""
+    found = [index for index, own in enumerate(table.column_names) if fold(own) == fold(name)]
+    if len(found) > 1:
+        raise AutorelError(f"{len(found)} columns are called {name!r}. Rename all but one.")
+    return table.column(found[0]) if found else None
+
+
+def has_columns(header: Sequence[str], needs: Needs) -> bool:
+    present = set(map(fold, header))
+    return all(present & set(map(fold, need)) for need in needs)
+
+
+def require_columns(header: Sequence[str], needs: Needs, source: str) -> None:
+    if missing := [need for need in needs if not has_columns(header, [need])]:
+        lacks = ", no column ".join(" or ".join(map(repr, need)) for need in missing)
+        shown = ", ".join(repr(name[:40]) for name in header[:20])
+        keys = dict.fromkeys(f"{key}=NAME" for need in missing if (key := next(iter(need.values()))))
+        fix = f" Name yours with {' '.join(keys)}." if keys else ""
+        raise AutorelError(f"{source} has no column {lacks}; it has {shown}.{fix}")
+
+
+def add_columns(table: pa.Table, new: Mapping[str, pa.Array | pa.ChunkedArray]) -> pa.Table:
+    """Append columns. One of the table's own that has the same name stays, as ``input_<name>``."""
+    table = table.rename_columns(names_beside(table.column_names, list(new)))
+    for name, column in new.items():
+        table = table.append_column(name, column)
+    return table
+
+
+def names_beside(own: Sequence[str], new: Sequence[str]) -> list[str]:
+    """The names that a table's own columns take when the ``new`` ones join them."""
+    taken = set(map(fold, [*own, *new]))
+    names = []
+    for name in own:
+        if fold(name) in new:
+            while fold(name) in taken:
+                name = f"input_{name.strip()}"
+            taken.add(fold(name))
+        names.append(name)
+    return names

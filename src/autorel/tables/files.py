@@ -1,0 +1,239 @@
+"""Finding and opening files, on a local disk or any file system that PyArrow or fsspec knows."""
+
+import hashlib
+import io
+import os
+import posixpath
+import re
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+from urllib.parse import quote
+
+import fsspec
+import pyarrow as pa
+
+from autorel.errors import AutorelError
+from autorel.tables.frames import as_arrow
+
+FORMATS = {
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".tab": "tsv",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".xlsx": "xlsx",
+}
+UPLOAD_BLOCK = 100 << 20
+ARROW_SCHEMES = ("s3://", "gs://", "gcs://", "hdfs://", "abfs://", "abfss://")
+URL = re.compile(r"(?P<host>\w+://[^/?]*)(?P<key>.*?)(?P<options>\?\w+=.*)?", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class File:
+    """A file's place, with the name by which the user knows it."""
+
+    system: Any
+    path: str
+    name: str
+    label: str = ""
+    """What the caller of a Python function called it, if they gave a dict."""
+
+    @classmethod
+    def at(cls, name: str) -> "File":
+        if "://" not in name:
+            # Path.expanduser would fail on a name such as ~draft.csv.
+            path = Path(os.path.expanduser(name)).absolute().as_posix()  # noqa: PTH111
+            return cls(fsspec.filesystem("file"), path, name)
+        try:
+            system, path = _arrow_place(name) if name.startswith(ARROW_SCHEMES) else fsspec.url_to_fs(name)
+        except (ValueError, ImportError, OSError) as error:
+            raise AutorelError(f"Cannot open {name}: {error}") from error
+        return cls(system, path, name)
+
+    @property
+    def local(self) -> Path | None:
+        return Path(self.path) if "file" in self.system.protocol else None
+
+    @property
+    def gzipped(self) -> bool:
+        return self.path.lower().endswith(".gz")
+
+    @property
+    def plain_name(self) -> PurePosixPath:
+        """The last part of the path, without ``.gz``."""
+        return PurePosixPath(PurePosixPath(self.path[:-3] if self.gzipped else self.path).name)
+
+    @property
+    def format(self) -> str | None:
+        return FORMATS.get(self.plain_name.suffix.lower())
+
+    def same_as(self, other: "File") -> bool:
+        if self.local and other.local:
+            return self.local.exists() and other.local.exists() and self.local.samefile(other.local)
+        return (self.system.protocol, self.path) == (other.system.protocol, other.path)
+
+    def open(self) -> IO[bytes]:
+        return self.system.open(self.path, "rb", compression="gzip" if self.gzipped else None)
+
+    @contextmanager
+    def open_text(self, encoding: str) -> Iterator[IO[str]]:
+        """Open as text, turning a byte that is not in ``encoding`` into an error that names its line."""
+        with self._decoded(encoding, "strict") as stream:
+            try:
+                yield stream
+            except UnicodeError as error:
+                with self._decoded(encoding, "replace") as lenient:
+                    line = _first_undecoded_line(lenient)
+                raise AutorelError(
+                    f"{self.name}, line {line}: the text is not {encoding}. "
+                    "Name the file's encoding, such as encoding=cp1252 or encoding=utf-16."
+                ) from error
+
+    def _decoded(self, encoding: str, errors: str) -> IO[str]:
+        # utf-8-sig drops a byte order mark, which would otherwise stick to the first column's name.
+        codec = "utf-8-sig" if encoding.lower().replace("-", "").replace("_", "") == "utf8" else encoding
+        try:
+            return io.TextIOWrapper(self.open(), codec, errors, newline="")
+        except LookupError as error:
+            raise AutorelError(f"encoding={encoding} is not an encoding. Try utf-8, cp1252 or utf-16.") from error
+
+    def upload(self, source: Path) -> None:
+        """Send a local file to this remote place, which never holds a part of it."""
+        from pyarrow.fs import FileSystem
+
+        arrow = store if isinstance(store := getattr(self.system, "fs", None), FileSystem) else None
+
+        def send(path: str) -> None:
+            if arrow is None:
+                self.system.put_file(str(source), path)
+            else:
+                # PyArrow publishes a stream that is dropped half-written, and Ctrl-C stops only the main thread.
+                with ThreadPoolExecutor(1) as pool:
+                    pool.submit(_send, source, arrow, path).result()
+
+        # These show an object only once it is whole. Renaming there is a copy, which S3 limits to 5 GB.
+        if self.system.protocol in ("s3", "gcs"):
+            send(self.path)
+            return
+        partial = self.beside().path
+        try:
+            send(partial)
+            try:
+                self.system.mv(partial, self.path)
+            except NotImplementedError:
+                if arrow is None:
+                    raise
+                arrow.copy_file(partial, self.path)  # Azure renames only in accounts with a hierarchical namespace.
+        finally:
+            with suppress(OSError):
+                self.system.rm_file(partial)
+
+    def beside(self) -> "File":
+        """A new, hidden file in the same folder."""
+        return replace(self, path=posixpath.join(posixpath.dirname(self.path), f".{secrets.token_hex(6)}.partial"))
+
+    def stamp(self) -> tuple[object, object]:
+        """Changes when the file does."""
+        info = self.system.info(self.path)
+        return info["size"], info.get("mtime")
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        with self.system.open(self.path, "rb") as stream:
+            while block := stream.read(1 << 20):
+                digest.update(block)
+        return digest.hexdigest()
+
+
+def _first_undecoded_line(stream: IO[str]) -> int:
+    line = 1
+    while piece := stream.readline(1 << 20):  # One line can be the whole of a large file.
+        if "\ufffd" in piece:
+            break
+        line += piece.endswith(("\n", "\r"))
+    return line
+
+
+def _arrow_place(name: str) -> tuple[Any, str]:
+    from fsspec.implementations.arrow import ArrowFSWrapper
+    from pyarrow.fs import FileSystem
+
+    url = URL.fullmatch(name)
+    assert url
+    # PyArrow reads a URI, where a space is an error and %20 is a space. A key means what was typed.
+    system, path = FileSystem.from_uri(url["host"] + quote(url["key"]) + (url["options"] or ""))
+    return ArrowFSWrapper(system), path
+
+
+def _send(source: Path, system: Any, path: str) -> None:
+    """Upload with a PyArrow file system. Its own ``copy_files`` reports success when S3 refuses a part."""
+    from pyarrow import memory_map
+
+    with memory_map(str(source)) as content, system.open_output_stream(path, compression=None) as stream:
+        while block := content.read_buffer(UPLOAD_BLOCK):
+            stream.write(block)
+            stream.flush()  # Or the whole file would wait in memory for its turn.
+
+
+@dataclass(frozen=True, eq=False)
+class Frame(File):
+    """A data frame in place of a file. Its columns have types, so it reads like Parquet."""
+
+    table: pa.Table = None
+    local, gzipped, format = None, False, "parquet"
+
+    def same_as(self, other: File) -> bool:
+        return self is other
+
+    def stamp(self) -> tuple[object, object]:
+        return len(self.table), None
+
+    def digest(self) -> str:
+        content = pa.BufferOutputStream()
+        with pa.ipc.new_stream(content, self.table.schema) as writer:
+            writer.write_table(self.table)
+        return hashlib.sha256(content.getvalue()).hexdigest()
+
+
+def find_files(tables: Any, key: str = "table") -> list[File]:
+    """The files that a key's value stands for: files, folders, globs or data frames, alone or in a list or dict."""
+    if isinstance(tables, Mapping):
+        return [replace(file, label=str(name)) for name, each in tables.items() for file in find_files(each, str(name))]
+    if isinstance(tables, list | tuple):
+        return [file for number, each in enumerate(tables, 1) for file in find_files(each, f"{key}{number}")]
+    if isinstance(tables, str | os.PathLike):
+        return _expand(File.at(os.fspath(tables)))
+    if tables is None or isinstance(tables, File):
+        return [tables] if tables else []
+    return [Frame(None, key, f"The data frame {key}", key, as_arrow(tables))]
+
+
+def _expand(place: File) -> list[File]:
+    system = place.system
+    if system.isfile(place.path):  # Before globbing, so that "labels [final].csv" means itself.
+        return [place]
+    if system.isdir(place.path):
+        inside = {path: PurePosixPath(path).relative_to(place.path) for path in system.find(place.path)}
+        # Hidden files, Spark's _SUCCESS and Excel's ~$ locks are no one's data.
+        visible = [path for path, rest in inside.items() if not any(p.startswith((".", "_", "~$")) for p in rest.parts)]
+        files = [file for path in sorted(visible) if (file := File(system, path, path)).format]
+        if not files:
+            raise AutorelError(f"The folder {place.name} holds no {', '.join(FORMATS)} file.")
+        return files
+    files = [File(system, path, path) for path in sorted(system.glob(place.path)) if system.isfile(path)]
+    if not files:
+        raise AutorelError(f"There is no file {place.name}. Check the path.")
+    return files
+
+
+def refuse_overwrite(output: str, inputs: Sequence[File]) -> None:
+    if any(file.same_as(File.at(output)) for file in inputs):
+        raise AutorelError(f"output={output} would overwrite an input. Choose another name.")

@@ -1,0 +1,206 @@
+"""Tables from files, in batches, with every value as the user saved it."""
+
+import gzip
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice, repeat
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from autorel.errors import AutorelError
+from autorel.tables import cells, delimited
+from autorel.tables.columns import Needs, has_columns, require_columns
+from autorel.tables.delimited import HEADER_WITHIN
+from autorel.tables.files import FORMATS, File, Frame, find_files
+from autorel.tables.limits import MAX_FIELD, check_width, is_too_sparse, too_long
+from autorel.tables.records import json_records
+from autorel.tables.text import as_text, fold
+from autorel.tables.workbooks import visible_sheets
+
+BATCH_ROWS = 8192
+
+Rows = Iterator[tuple[int, Sequence[Any]]]
+
+
+def read_table(tables: Any, needs: Needs, encoding: str = "utf-8") -> pa.Table:
+    """Read files, folders, globs or data frames whole, as one table."""
+    return concatenate([table for file in find_files(tables) for table in read_batches(file, needs, encoding)])
+
+
+def concatenate(tables: Sequence[pa.Table]) -> pa.Table:
+    schema = merge_schemas(table.schema for table in tables)
+    return pa.concat_tables(conform(table, schema) for table in tables)
+
+
+def read_batches(file: File, needs: Needs, encoding: str = "utf-8", *, keep_empty: bool = False) -> Iterator[pa.Table]:
+    """Yield a file's rows in tables of one schema: at least one table, even if there are no rows.
+
+    With ``keep_empty``, a row of empty cells above the last row stays, so that an output lines up with the file.
+    A blank line is never a row.
+    """
+    readers = {"csv": _csv, "tsv": _csv, "json": _json, "jsonl": _json, "parquet": _parquet, "xlsx": _xlsx}
+    if file.format is None:
+        raise AutorelError(f"{file.name}: the name must end in one of {', '.join(FORMATS)}.")
+    done = 0
+    try:
+        for table in readers[file.format](file, needs, encoding, keep_empty):
+            check_width(table.num_columns, file.name)
+            require_columns(table.column_names, needs, file.name)
+            if (row := first_longer_than(table, MAX_FIELD)) is not None:
+                raise too_long(f"{file.name}, row {done + row + 1}")
+            done += len(table)
+            yield table
+    except (pa.ArrowInvalid, gzip.BadGzipFile, zlib.error, EOFError, UnicodeEncodeError) as error:
+        raise AutorelError(f"{file.name} is damaged, or not what its name says: {error}") from error
+
+
+def first_longer_than(table: pa.Table, characters: int) -> int | None:
+    for column in table.columns:
+        if column.type in (pa.string(), pa.large_string()) and column.nbytes > characters:
+            row = pc.index(pc.greater(pc.utf8_length(column), characters), True).as_py()
+            if row >= 0:
+                return row
+    return None
+
+
+def merge_schemas(schemas: Iterable[pa.Schema]) -> pa.Schema:
+    """All the columns of several files. One whose type differs between them becomes text."""
+    fields: dict[str, pa.Field] = {}
+    for schema in schemas:
+        for key, field in zip(_keys(schema.names), schema, strict=True):
+            first = fields.setdefault(key, pa.field(field.name, field.type))
+            if first.type != field.type:
+                fields[key] = first.with_type(pa.string())
+    return pa.schema(fields.values())
+
+
+def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    own = dict(zip(_keys(table.column_names), table.columns, strict=True))
+    columns = []
+    for key, field in zip(_keys(schema.names), schema, strict=True):
+        column = own[key] if key in own else pa.nulls(len(table), field.type)
+        columns.append(column if column.type == field.type else cells.to_array(cells.to_values(column), field.type))
+    return pa.table(columns, schema=schema)
+
+
+def _keys(names: Sequence[str]) -> Iterator[str]:
+    """A key for each column, which tells apart those of one name by their order."""
+    seen: Counter[str] = Counter()
+    for name in map(fold, names):
+        seen[name] += 1
+        yield f"{name}\n{seen[name]}"
+
+
+def _chunks(items: Iterator[Any]) -> Iterator[list[Any]]:
+    yield list(islice(items, BATCH_ROWS))
+    while chunk := list(islice(items, BATCH_ROWS)):
+        yield chunk
+
+
+def _parquet(file: File, needs: Needs, encoding: str, keep_empty: bool) -> Iterator[pa.Table]:
+    if isinstance(file, Frame):
+        yield from (file.table.slice(start, BATCH_ROWS) for start in range(0, max(len(file.table), 1), BATCH_ROWS))
+        return
+    with file.open() as stream:
+        parquet = pq.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20)
+        if parquet.metadata.num_rows == 0:
+            yield parquet.schema_arrow.empty_table()
+        for batch in parquet.iter_batches(BATCH_ROWS):
+            yield pa.Table.from_batches([batch])
+
+
+def _json(file: File, needs: Needs, encoding: str, keep_empty: bool) -> Iterator[pa.Table]:
+    # Two passes, because a key or a kind of value can first appear on the last line.
+    kinds: dict[str, set[object]] = {}
+    rows = filled = 0
+    for record in json_records(file, encoding):
+        rows, filled = rows + 1, filled + len(record)
+        for key, value in record.items():
+            kinds.setdefault(key, set()).add(cells.kind(value))
+    if not kinds:
+        raise AutorelError(f"{file.name} is empty.")
+    check_width(len(kinds), file.name)
+    if is_too_sparse(rows * len(kinds), filled):
+        raise AutorelError(f"{file.name} has {len(kinds):,} keys, and each row few of them. Nest them under one key.")
+    types = {key: cells.common_type(seen, pa.json_()) for key, seen in kinds.items()}
+    for chunk in _chunks(record for record in json_records(file, encoding) if record or keep_empty):
+        yield pa.table({key: cells.to_array([row.get(key) for row in chunk], kind) for key, kind in types.items()})
+
+
+def _csv(file: File, needs: Needs, encoding: str, keep_empty: bool) -> Iterator[pa.Table]:
+    header, rows = _under_header(delimited.records(file, encoding, needs), needs, file, keep_empty)
+    for chunk in _chunks(_of_width(rows, len(header), file)):
+        columns = zip(*chunk, strict=True) if chunk else [()] * len(header)
+        yield pa.table([pa.array(column, pa.string()) for column in columns], names=header)
+
+
+def _of_width(rows: Rows, width: int, file: File) -> Iterator[Sequence[str]]:
+    for line, fields in rows:
+        if len(fields) < width or any(fields[width:]):
+            raise AutorelError(
+                f"{file.name}, line {line}: {len(fields)} fields, but the header has {width}. "
+                "Put quotes around a text that holds the separator, and remove lines that are not rows."
+            )
+        yield fields[:width]
+
+
+def _xlsx(file: File, needs: Needs, encoding: str, keep_empty: bool) -> Iterator[pa.Table]:
+    header, rows = _under_header(iter(enumerate(_sheet(file, needs), 1)), needs, file, keep_empty)
+    columns = list(zip(*(row for _, row in rows), strict=True)) or [()] * len(header)
+    arrays = []
+    for column in columns:
+        # A sheet stores every number as a float, and an empty cell as an empty text.
+        values = [None if v == "" else int(v) if type(v) is float and v.is_integer() else v for v in column]
+        arrays.append(cells.to_array(values, cells.common_type(map(cells.kind, values), pa.string())))
+    table = pa.table(arrays, names=header)
+    table = table.select([i for i, name in enumerate(header) if name or table[i].null_count < len(table)])
+    for start in range(0, max(len(table), 1), BATCH_ROWS):
+        yield table.slice(start, BATCH_ROWS)
+
+
+def _sheet(file: File, needs: Needs) -> list[list[Any]]:
+    """The one visible sheet that has the needed columns."""
+    sheets = visible_sheets(file)
+    fitting = [name for name, rows in sheets.items() if any(_is_header(row, needs) for row in rows[:HEADER_WITHIN])]
+    if len(fitting) > 1:
+        raise AutorelError(f"{file.name}: the sheets {', '.join(fitting)} all hold pairs. Save each as its own file.")
+    return (
+        sheets[fitting[0]] if fitting else max(sheets.values(), key=lambda rows: sum(map(_is_filled, rows)), default=[])
+    )
+
+
+def _is_header(row: Sequence[Any], needs: Needs) -> bool:
+    return has_columns([as_text(cell) for cell in row], needs)
+
+
+def _is_filled(row: Sequence[Any]) -> bool:
+    return any(cell.strip() if type(cell) is str else True for cell in row)
+
+
+def _under_header(rows: Rows, needs: Needs, file: File, keep_empty: bool) -> tuple[list[str], Rows]:
+    """Leave out any title, which a spreadsheet pads until only the names tell it from the header."""
+    fullest: list[str] = []
+    for _, row in islice((each for each in rows if _is_filled(each[1])), HEADER_WITHIN):
+        check_width(len(row), file.name)
+        if has_columns(header := [as_text(cell) for cell in row], needs):
+            return header, _body(rows, len(header), keep_empty)
+        fullest = max(fullest, header, key=lambda names: sum(map(bool, names)))
+    if fullest:
+        require_columns(fullest, needs, file.name)
+    raise AutorelError(f"{file.name} is empty.")
+
+
+def _body(rows: Rows, width: int, keep_empty: bool) -> Rows:
+    empty = 0
+    for line, row in rows:
+        if _is_filled(row):
+            if empty:
+                yield from repeat((line, [""] * width), empty)
+                empty = 0
+            yield line, row
+        elif keep_empty and len(row) > 1:
+            empty += 1
