@@ -47,9 +47,9 @@ def column_facet(study: JudgedRuns, column: str, queries: np.ndarray) -> Facet:
     return Facet(column, [*values, BLANK], chosen)
 
 
-def require_column(sheets: list[InputTable], column: str) -> None:
-    if not any(sheet.holds(column) for sheet in sheets):
-        known = {name for sheet in sheets for name in sheet.table.column_names}
+def require_column(sources: list[InputTable], column: str) -> None:
+    if not any(source.holds(column) for source in sources):
+        known = {name for source in sources for name in source.table.column_names}
         raise AutorelError(
             f"by={column}: no input has that column.{suggest(column, known)} "
             "Add it to the labels, a run's table, queries= or products=."
@@ -59,16 +59,16 @@ def require_column(sheets: list[InputTable], column: str) -> None:
 def _cells(study: JudgedRuns, column: str) -> tuple[np.ndarray, pa.ChunkedArray]:
     """The column's cells with the query of each, from the first kind of input that has it."""
     inputs, catalogue = study.inputs, study.catalogue
-    labels, human = ([ratings.sheet for ratings in files] for files in (inputs.labels, inputs.human))
+    labels, human = ([ratings.source for ratings in files] for files in (inputs.labels, inputs.human))
     kinds = (inputs.queries, labels, inputs.runs, inputs.products, human)
-    kind = next(kind for kind in kinds if any(sheet.holds(column) for sheet in kind))
+    kind = next(kind for kind in kinds if any(source.holds(column) for source in kind))
     owners, chunks = [], []
-    for sheet in (sheet for sheet in kind if sheet.holds(column)):
+    for source in (source for source in kind if source.holds(column)):
         if kind is inputs.products:
-            rows = catalogue.products.first_rows(sheet)[product_of(study.labels.pairs)]
+            rows = catalogue.products.first_rows(source)[product_of(study.labels.pairs)]
             owners.append(query_of(study.labels.pairs)[rows >= 0])
-            chunks += sheet.strings(column).take(rows[rows >= 0]).chunks
+            chunks += source.strings(column).take(rows[rows >= 0]).chunks
         else:
-            owners.append(catalogue.queries.codes[sheet])
-            chunks += sheet.strings(column).chunks
+            owners.append(catalogue.queries.codes[source])
+            chunks += source.strings(column).chunks
     return np.concatenate(owners), pa.chunked_array(chunks, pa.string())

@@ -31,10 +31,10 @@ class Inputs:
     @property
     def paired(self) -> list[InputTable]:
         """The files whose rows are pairs."""
-        return [*self.runs, *(ratings.sheet for ratings in [*self.labels, *self.human])]
+        return [*self.runs, *(ratings.source for ratings in [*self.labels, *self.human])]
 
     @property
-    def sheets(self) -> list[InputTable]:
+    def sources(self) -> list[InputTable]:
         return [*self.paired, *self.queries, *self.products]
 
 
@@ -50,12 +50,12 @@ class JudgedRuns:
         self.inputs, self.grading, self.k, self.judge, self._depth = inputs, grading, k, judge, depth
         self.notes: list[str] = []
         self.catalogue = Catalogue(inputs.paired, inputs.queries, inputs.products)
-        named = zip(run_names([sheet.file for sheet in inputs.runs]), inputs.runs, strict=True)
-        self.runs = [Run.read(name, sheet, self.catalogue, inputs.order, depth or k) for name, sheet in named]
+        named = zip(run_names([source.file for source in inputs.runs]), inputs.runs, strict=True)
+        self.runs = [Run.read(name, source, self.catalogue, inputs.order, depth or k) for name, source in named]
         self.labels = Judgements.read(inputs.labels, self.catalogue, grading.scale)
         self.labelled = self._fill()
-        for run, sheet in zip(self.runs, inputs.runs, strict=True):
-            self._require_overlap(run, sheet)
+        for run, source in zip(self.runs, inputs.runs, strict=True):
+            self._require_overlap(run, source)
             if run.rounded:
                 self.notes.append(
                     f"{run.rounded:,} scores of {run.name} tie with the next only as 32-bit floats, which is how "
@@ -109,7 +109,7 @@ class JudgedRuns:
         answered = {"grade": self.grading.scale.decode(grades), **{n: answers[n] for n in ("confidence", "stage")}}
         return pa.table(self.catalogue.columns(pairs) | answered)
 
-    def _require_overlap(self, run: Run, sheet: InputTable) -> None:
+    def _require_overlap(self, run: Run, source: InputTable) -> None:
         """A run that shares nothing with the labels has other ids, and its zeros would mean nothing."""
         if not len(self.labels):
             raise AutorelError("No pair has a grade. Give labels=, or the cascade their text: queries= and products=.")
@@ -124,6 +124,6 @@ class JudgedRuns:
             else f"Give every file a column {names.side.id}, or the text of the ids with {names.side.key}="
         )
         raise AutorelError(
-            f"No result of {sheet.file.name} has a label. It names a {names.side.noun} "
+            f"No result of {source.file.name} has a label. It names a {names.side.noun} "
             f"{names.shown(half(run.pairs)[0])}, and the labels {names.shown(half(self.labels.pairs)[0])}. {fix}."
         )

@@ -32,8 +32,8 @@ class Graded:
         self.files, self.catalogue, self.grading = files, catalogue, grading
         self.numbers = np.array(numbers or grading.scale.numbers or range(len(grading.scale)), float)
         graded = [ratings.places(grading.scale).max(1) >= 0 for ratings in files]
-        if min_confidence is not None and not any(ratings.sheet.holds("confidence") for ratings in files):
-            name = files[0].sheet.file.name
+        if min_confidence is not None and not any(ratings.source.holds("confidence") for ratings in files):
+            name = files[0].source.file.name
             raise AutorelError(
                 f"min_confidence would have no effect, as {name} has no column 'confidence'. Leave it out."
             )
@@ -62,7 +62,7 @@ class Graded:
     @cached_property
     def table(self) -> pa.Table:
         """The input's own columns."""
-        return concatenate([ratings.sheet.table for ratings in self.files]).take(self._rows)
+        return concatenate([ratings.source.table for ratings in self.files]).take(self._rows)
 
     def _half(self, side: Side) -> tuple[Names, np.ndarray]:
         if side is QUERY:
@@ -106,7 +106,7 @@ def _confident(ratings: Ratings, least: float | None) -> np.ndarray | bool:
     """The rows that reach ``least``. People's grades need no confidence."""
     if least is None:
         return True
-    name, column = ratings.sheet.file.name, find_column(ratings.sheet.table, "confidence")
+    name, column = ratings.source.file.name, find_column(ratings.source.table, "confidence")
     by_people = ~ratings.by_model.any(1)
     if column is None:
         if not by_people.all():

@@ -37,7 +37,7 @@ def annotate(settings: AnnotateSettings) -> Any:
     in_memory = hasattr(settings.input, "__arrow_c_stream__") and not (settings.output or on_ray or settings.dry_run)
     job = JobSpec(
         inputs=[] if in_memory else find_files(settings.require("input", "pairs.csv"), "input"),
-        output=(settings.output or "")
+        output=str(settings.output or "")
         if settings.dry_run or in_memory
         else settings.require("output", "graded.parquet"),
         known=find_files(settings.known, "known"),

@@ -13,7 +13,7 @@ from autorel.comparison.tables import irrelevant_table, query_table, slice_table
 from autorel.console import say
 from autorel.errors import AutorelError
 from autorel.pipeline.command import Result, command
-from autorel.pipeline.inputs import files_of, grading_of, order_of, refuse_idle_keys, sheets_of
+from autorel.pipeline.inputs import files_of, grading_of, order_of, refuse_idle_keys, sources_of
 from autorel.pipeline.project import Project
 from autorel.qrels.ratings import human_ratings, model_ratings
 from autorel.report.comparison import comparison_page
@@ -52,7 +52,7 @@ def compare(settings: CompareSettings) -> Result:
     depth = _depth(settings, judge is not None)
     inputs = _inputs(project)
     for column in by:
-        require_column(inputs.sheets, column)
+        require_column(inputs.sources, column)
     study = JudgedRuns(inputs, grading_of(project, [*inputs.labels, *inputs.human]), settings.k, judge, depth)
     if folder and study.labelled is not None:  # First, since they may have cost money and what follows may fail.
         folder.keep_labels(study.labelled)
@@ -101,15 +101,15 @@ def _inputs(project: Project[CompareSettings]) -> Inputs:
     settings, ignore = project.settings, project.state.ignore
     if settings.labels is None and settings.human is None:
         settings.refuse(["ignore", "grades"], "without labels= or human=")
-    runs = sheets_of(project, "runs")
+    runs = sources_of(project, "runs")
     named, human = settings.sets("columns.label"), settings.human is not None
     inputs = Inputs(
         runs=runs,
         order=order_of(settings, runs),
-        labels=[model_ratings(sheet, ignore, named, human) for sheet in sheets_of(project, "labels")],
-        human=[human_ratings(sheet, ignore) for sheet in sheets_of(project, "human")],
-        queries=sheets_of(project, "queries"),
-        products=sheets_of(project, "products"),
+        labels=[model_ratings(source, ignore, named, human) for source in sources_of(project, "labels")],
+        human=[human_ratings(source, ignore) for source in sources_of(project, "human")],
+        queries=sources_of(project, "queries"),
+        products=sources_of(project, "products"),
     )
-    refuse_idle_keys(project, inputs.sheets)
+    refuse_idle_keys(project, inputs.sources)
     return inputs

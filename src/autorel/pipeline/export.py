@@ -9,7 +9,7 @@ from autorel.errors import AutorelError, suggest
 from autorel.exports import judgement_lists, training_sets
 from autorel.exports.graded import Graded
 from autorel.pipeline.command import Result, command
-from autorel.pipeline.inputs import files_of, grading_of, order_of, refuse_idle_keys, sheets_of
+from autorel.pipeline.inputs import files_of, grading_of, order_of, refuse_idle_keys, sources_of
 from autorel.pipeline.project import Project
 from autorel.qrels.catalogue import Catalogue
 from autorel.qrels.inputs import InputTable
@@ -51,13 +51,13 @@ def export(settings: ExportSettings) -> Result:
     project, format = Project(settings), _format(settings)
     settings.require("input", "graded.parquet")
     outputs = _outputs(settings, format)
-    sheets, runs, queries, products = (sheets_of(project, key) for key in ("input", "runs", "queries", "products"))
-    refuse_idle_keys(project, [*sheets, *runs, *queries, *products])
-    ratings = [model_ratings(sheet, project.state.ignore, settings.sets("columns.label")) for sheet in sheets]
+    sources, runs, queries, products = (sources_of(project, key) for key in ("input", "runs", "queries", "products"))
+    refuse_idle_keys(project, [*sources, *runs, *queries, *products])
+    ratings = [model_ratings(source, project.state.ignore, settings.sets("columns.label")) for source in sources]
     least = settings.min_confidence
     grading, gains = grading_of(project, ratings), settings.gains
     # These two know a query by its text, which two ids can share.
-    catalogue = Catalogue([*sheets, *runs], queries, products, queries_by_text=format in ("quepid", "opensearch"))
+    catalogue = Catalogue([*sources, *runs], queries, products, queries_by_text=format in ("quepid", "opensearch"))
     graded = Graded(ratings, catalogue, grading, gains, least)
 
     contents = _contents(settings, format, graded, runs)
@@ -148,7 +148,7 @@ def _contents(
             return [training_sets.pairs(graded)]
         case "triplets":
             order = order_of(settings, runs)
-            ranked = [Run.read(sheet.file.name, sheet, graded.catalogue, order, len(sheet)) for sheet in runs]
+            ranked = [Run.read(source.file.name, source, graded.catalogue, order, len(source)) for source in runs]
             return [training_sets.triplets(graded, settings.negatives, ranked)]
     table, features = training_sets.groups(graded, format, settings.features or [])
     if output.format:

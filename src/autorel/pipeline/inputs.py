@@ -6,7 +6,7 @@ from dataclasses import replace
 from autorel.errors import AutorelError
 from autorel.pipeline.project import Project
 from autorel.qrels.grading import Grading, choose_scale
-from autorel.qrels.inputs import PRODUCT, QUERY, InputTable, read_sheet
+from autorel.qrels.inputs import PRODUCT, QUERY, InputTable, read_input
 from autorel.qrels.ratings import Ratings
 from autorel.qrels.runs import RunOrder
 from autorel.qrels.trec import QRELS, RUN
@@ -23,31 +23,31 @@ def files_of(settings: JudgementSettings, *keys: str) -> list[File]:
     return [file for key in keys for file in find_files(getattr(settings, key), key)]
 
 
-def sheets_of(project: Project[JudgementSettings], key: str) -> list[InputTable]:
+def sources_of(project: Project[JudgementSettings], key: str) -> list[InputTable]:
     state, sides = project.state, SIDES.get(key, [QUERY, PRODUCT])
     files = files_of(project.settings, key)
-    sheets = [read_sheet(file, state.columns, state.encoding, LAYOUTS.get(key), sides) for file in files]
+    sources = [read_input(file, state.columns, state.encoding, LAYOUTS.get(key), sides) for file in files]
     # A review queue may have been through a spreadsheet, which turns the id 007 into 7.
     if LAYOUTS.get(key) is QRELS:
-        return [replace(each, table=restored(each.table, project.home)) for each in sheets]
-    return sheets
+        return [replace(each, table=restored(each.table, project.home)) for each in sources]
+    return sources
 
 
 def order_of(settings: JudgementSettings, runs: Sequence[InputTable]) -> RunOrder:
     for key, name in (("score", settings.score), ("rank", settings.rank)):
-        if name and not any(sheet.holds(name) for sheet in runs if not sheet.trec):
+        if name and not any(source.holds(name) for source in runs if not source.trec):
             raise AutorelError(f"{key}={name} would have no effect, as no table in runs= has that column.")
     return RunOrder(settings.score, settings.rank)
 
 
-def refuse_idle_keys(project: Project[JudgementSettings], sheets: Sequence[InputTable]) -> None:
+def refuse_idle_keys(project: Project[JudgementSettings], sources: Sequence[InputTable]) -> None:
     """A column that is named but nowhere found is a slip, and falling back on another would hide it."""
     settings, columns = project.settings, project.state.columns
     for role in vars(columns):
         names, key = columns.names(role), f"columns.{role}"
-        if key in settings.given and not any(sheet.holds(*names) for sheet in sheets if not sheet.trec):
+        if key in settings.given and not any(source.holds(*names) for source in sources if not source.trec):
             raise AutorelError(f"{key}={settings.given[key]} would have no effect, as no table has that column.")
-    if all(sheet.file.format in ("parquet", "xlsx") for sheet in sheets):
+    if all(source.file.format in ("parquet", "xlsx") for source in sources):
         settings.refuse(["encoding"], "without a text file")
 
 

@@ -45,7 +45,8 @@ class StageSpec:
         self.settings, self.unlabelled = settings, unlabelled
         config = preset("stage", settings.stage, "minilm", settings.experiment)
         self.prompted = "rubric" in config
-        self.recipe: Any = checked_struct("stage", config, Prompted if self.prompted else Recipe)
+        kind: Any = Prompted if self.prompted else Recipe
+        self.recipe = checked_struct("stage", config, kind)
         self.hardware = checked_struct("trainer", preset("trainer", settings.trainer, "auto"), Hardware)
         self.seed = settings.seed % 2**32
         self.name: str = self.recipe.name

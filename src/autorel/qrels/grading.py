@@ -62,9 +62,9 @@ def choose_scale(
         numbers = remembered.numbers
         if not numbers or size or {numbers[0], numbers[-1]} <= {0, *counts} or _from_stages(ratings, stages):
             return remembered
-    source = ", ".join(each.sheet.file.name for each in ratings)
+    origin = ", ".join(each.source.file.name for each in ratings)
     if not counts:
-        raise AutorelError(f"{source} has no graded row.")
+        raise AutorelError(f"{origin} has no graded row.")
     whole = {value: count for value, count in counts.items() if isinstance(value, float)}
     if len(whole) < len(counts):
         if known := next(filter(suits, map(Scale, KNOWN)), None):
@@ -72,13 +72,13 @@ def choose_scale(
         _refuse_names_beside_numbers(ratings, remembered)
         if len(counts) == 1:
             only = next(label for each in ratings for label in each.written)
-            raise AutorelError(f"{source} has only the label {only!r}. List all grades with grades=[…].")
+            raise AutorelError(f"{origin} has only the label {only!r}. List all grades with grades=[…].")
         # This finds a known scale that the gains do not suit, or asks for grades=.
-        return infer_scale([cell for each in ratings for cell in each.cells], source)
+        return infer_scale([cell for each in ratings for cell in each.cells], origin)
     if fraction := next((number for number in sorted(whole) if not number.is_integer()), None):
-        raise AutorelError(f"{source} has the label {fraction:g}. {AVERAGED}")
+        raise AutorelError(f"{origin} has the label {fraction:g}. {AVERAGED}")
     if size is None:
-        refuse_strays(whole, source, gap=3)  # A sample may lack a grade, so one missing neighbour shows nothing.
+        refuse_strays(whole, origin, gap=3)  # A sample may lack a grade, so one missing neighbour shows nothing.
     # As in trec_eval, there is a grade 0, listed or not: files often hold only what is relevant.
     seen, implied = {int(number) for number in whole}, {0}
     choices = [seen | implied, seen, *(set(range(first, first + (size or 0))) for first in (0, min(seen)))]
@@ -97,7 +97,7 @@ def _refuse_binary_beside_graded(ratings: Sequence[Ratings], counts: Counter[str
         own = each.counts
         if higher and set(own) == {0, 1} and (1 - higher / (counts - own).total()) ** own.total() < BY_CHANCE:
             raise AutorelError(
-                f"{each.sheet.file.name} has only the grades 0 and 1, and the other labels go higher, so they seem to "
+                f"{each.source.file.name} has only the grades 0 and 1, and the other labels go higher, so they seem to "
                 "be on two scales. Bring them to one, or if they are on one, list its grades with grades=[…]."
             )
 
@@ -108,6 +108,7 @@ def _refuse_names_beside_numbers(ratings: Sequence[Ratings], remembered: Scale |
     if named and numbered:
         scales = [*([remembered] if remembered else []), *map(Scale, KNOWN)]
         raise AutorelError(
-            f"{named.sheet.file.name} has named grades, and {numbered.sheet.file.name} has numbers. If 0, 1, 2 … stand "
+            f"{named.source.file.name} has named grades, and {numbered.source.file.name} has "
+            f"numbers. If 0, 1, 2 … stand "
             f"for the names from the worst, say so with grades={next(filter(named.fits, scales), '[…]')}."
         )

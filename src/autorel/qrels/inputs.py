@@ -95,12 +95,12 @@ class InputTable:
         return f"{self.file.name}, row {row + 1}"
 
 
-def read_sheet(
+def read_input(
     file: File, columns: Columns, encoding: str, layout: Layout | None, sides: Sequence[Side] = (QUERY, PRODUCT)
 ) -> InputTable:
     """Read a table that has an id or a text for each of the ``sides``, or a TREC file of this ``layout``."""
     if layout and (table := read_trec(file, layout, encoding)) is not None:
-        sheet = InputTable(file, table, USUAL, trec=True, is_run=layout is RUN)
+        source = InputTable(file, table, USUAL, trec=True, is_run=layout is RUN)
     else:
         needs = [
             {own.names(role)[0]: f"columns.{role}" for role in (side.id, side.text) for own in (columns, USUAL)}
@@ -109,12 +109,12 @@ def read_sheet(
         table = concatenate(list(read_batches(file, needs, encoding)))
         names = asdict(columns).items()
         own = {role: name for role, name in names if has_columns(table.column_names, columns.needs(role))}
-        sheet = InputTable(file, table, Columns(**own), is_run=layout is RUN)
+        source = InputTable(file, table, Columns(**own), is_run=layout is RUN)
         for side in sides:
-            if not sheet.has(side.id) and not sheet.has(side.text):
+            if not source.has(side.id) and not source.has(side.text):
                 raise AutorelError(f"{file.name} lacks one of the columns {columns.names(side.text)}. Add it.")
         if PRODUCT in sides:
-            require_varied_titles(table, sheet.columns, file.name, rows_per_query=2)
-    if not len(sheet):
+            require_varied_titles(table, source.columns, file.name, rows_per_query=2)
+    if not len(source):
         raise AutorelError(f"{file.name} has no rows.")
-    return sheet
+    return source

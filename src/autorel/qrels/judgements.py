@@ -47,9 +47,9 @@ class Judgements:
             places = ratings.places(scale)
             graded = (places >= 0) & (True if kept is None else kept[index][:, None])
             rows = np.nonzero(graded)[0]
-            parts.append(np.stack([catalogue.pairs(ratings.sheet, rows), places[graded], rows + before]))
+            parts.append(np.stack([catalogue.pairs(ratings.source, rows), places[graded], rows + before]))
             marks.append(ratings.by_model[graded])
-            before += len(ratings.sheet)
+            before += len(ratings.source)
         joined, by_model = np.concatenate(parts, axis=1), np.concatenate(marks)
         order = np.lexsort((by_model, joined[0]))  # A pair's first row is a person's, if it has one.
         (pairs, grades, rows), by_model = joined[:, order], by_model[order]

@@ -25,7 +25,7 @@ class Ratings:
     ``by_model`` has the same shape, and marks the grades that a model gave.
     """
 
-    sheet: InputTable
+    source: InputTable
     labels: list[str]
     codes: np.ndarray
     by_model: np.ndarray
@@ -49,9 +49,9 @@ class Ratings:
 
     def given_by(self, stages: Sequence[str]) -> bool:
         """Whether these are ``annotate``'s grades, from no stages but these."""
-        if not self.by_model.any() or not self.sheet.holds("stage"):
+        if not self.by_model.any() or not self.source.holds("stage"):
             return False
-        return set(pc.unique(self.sheet.strings("stage")).to_pylist()) <= {*stages, HUMAN, ""}
+        return set(pc.unique(self.source.strings("stage")).to_pylist()) <= {*stages, HUMAN, ""}
 
     def fits(self, scale: Scale) -> bool:
         return {parse_label(label) for label in self.written} <= {parse_label(name) for name in scale.names}
@@ -63,7 +63,7 @@ class Ratings:
 
     def places(self, scale: Scale) -> np.ndarray:
         """A (rows, raters) array of places on the scale, -1 where there is no grade."""
-        scale, name = self.reading(scale), self.sheet.file.name
+        scale, name = self.reading(scale), self.source.file.name
         if not self.fits(scale):  # Encoding row by row is slow, but its error names the row.
             for rater in self.codes.T:
                 scale.encode([self.labels[code] for code in rater], name)
@@ -72,33 +72,33 @@ class Ratings:
     @property
     def by_people(self) -> np.ndarray:
         """The rows of ``annotate``'s output that it copied from people's labels."""
-        if not self.sheet.holds("stage"):
-            return np.zeros(len(self.sheet), bool)
-        return pc.equal(self.sheet.strings("stage"), HUMAN).to_numpy()
+        if not self.source.holds("stage"):
+            return np.zeros(len(self.source), bool)
+        return pc.equal(self.source.strings("stage"), HUMAN).to_numpy()
 
 
-def model_ratings(sheet: InputTable, ignore: Sequence[str], named: bool, beside_human: bool = False) -> Ratings:
+def model_ratings(source: InputTable, ignore: Sequence[str], named: bool, beside_human: bool = False) -> Ratings:
     """The ``grade`` of ``annotate``'s output, unless another column was ``named``; or else the label column."""
-    name, label = sheet.file.name, sheet.columns.names("label")
+    name, label = source.file.name, source.columns.names("label")
     # Beside people's labels the name is of their column, which annotate may have carried through.
-    named = named and not (beside_human and _annotated(sheet))
-    is_queue = sheet.holds("review_id")  # Its 'grade' is only the model's hint to the rater.
-    if not sheet.holds("grade") or _is_grade(label) or ((named or is_queue) and sheet.has("label")):
-        return _ratings(sheet, label, ignore)
-    if sheet.has("label"):
-        if not _annotated(sheet):
+    named = named and not (beside_human and _annotated(source))
+    is_queue = source.holds("review_id")  # Its 'grade' is only the model's hint to the rater.
+    if not source.holds("grade") or _is_grade(label) or ((named or is_queue) and source.has("label")):
+        return _ratings(source, label, ignore)
+    if source.has("label"):
+        if not _annotated(source):
             raise AutorelError(f"{name} has both 'grade' and {label[0]!r}. Choose one with columns.label=NAME.")
         say(f"{name}: taking the column 'grade', not {label[0]!r}.")
-    return _ratings(sheet, ["grade"], ignore)
+    return _ratings(source, ["grade"], ignore)
 
 
-def human_ratings(sheet: InputTable, ignore: Sequence[str]) -> Ratings:
+def human_ratings(source: InputTable, ignore: Sequence[str]) -> Ratings:
     """The label column, and never a model's ``grade``."""
-    names = sheet.columns.names("label") if sheet.has("label") else ["grade"]
-    ratings = _ratings(sheet, names, ignore)
+    names = source.columns.names("label") if source.has("label") else ["grade"]
+    ratings = _ratings(source, names, ignore)
     if ratings.by_model.any():
         raise AutorelError(
-            f"human={sheet.file.name} holds a model's grades. Put people's in a column 'label', "
+            f"human={source.file.name} holds a model's grades. Put people's in a column 'label', "
             "or name theirs with columns.label=NAME."
         )
     return ratings
@@ -108,19 +108,19 @@ def _is_grade(names: Sequence[str]) -> bool:
     return [fold(name) for name in names] == ["grade"]
 
 
-def _annotated(sheet: InputTable) -> bool:
-    return sheet.holds("stage") or sheet.holds("confidence")
+def _annotated(source: InputTable) -> bool:
+    return source.holds("stage") or source.holds("confidence")
 
 
-def _ratings(sheet: InputTable, names: Sequence[str], ignore: Sequence[str]) -> Ratings:
-    if not sheet.holds(*names):
-        raise AutorelError(f"{sheet.file.name} has no column 'grade' or 'label'. Name yours with columns.label=NAME.")
+def _ratings(source: InputTable, names: Sequence[str], ignore: Sequence[str]) -> Ratings:
+    if not source.holds(*names):
+        raise AutorelError(f"{source.file.name} has no column 'grade' or 'label'. Name yours with columns.label=NAME.")
     labels: list[str] = []
     codes = []
     for name in names:
-        column = find_column(sheet.table, name)
+        column = find_column(source.table, name)
         assert column is not None
-        column = column if pa.types.is_floating(column.type) else sheet.strings(name)
+        column = column if pa.types.is_floating(column.type) else source.strings(name)
         encoded = column.combine_chunks().dictionary_encode(null_encoding="encode")
         codes.append(encoded.indices.to_numpy() + len(labels))
         labels += texts(encoded.dictionary)
@@ -130,4 +130,4 @@ def _ratings(sheet: InputTable, names: Sequence[str], ignore: Sequence[str]) -> 
         if parse_label(label) in ignored:
             say(f"Left out {counts[code]:,} ratings of {label.strip()!r}.")
             labels[code] = ""
-    return Ratings(sheet, labels, np.column_stack(codes), graded_by_model(sheet.table, names))
+    return Ratings(source, labels, np.column_stack(codes), graded_by_model(source.table, names))

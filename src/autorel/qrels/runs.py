@@ -27,41 +27,41 @@ class RunOrder:
     score: str | None = None
     rank: str | None = None
 
-    def read(self, sheet: InputTable, queries: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    def read(self, source: InputTable, queries: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """Each row's score, highest first, and its rank if the file has ranks to break ties with."""
-        named = [] if sheet.trec else [(self.score, True), (self.rank, False)]
+        named = [] if source.trec else [(self.score, True), (self.rank, False)]
         choices = [*named, ("score", True), ("rank", False)]
-        name, is_score = next(((n, is_score) for n, is_score in choices if n and sheet.holds(n)), (None, False))
+        name, is_score = next(((n, is_score) for n, is_score in choices if n and source.holds(n)), (None, False))
         if name is None:
-            raise AutorelError(f"{sheet.file.name} has no column 'score' or 'rank'. Name yours with score= or rank=.")
-        values = _numbers(sheet, name) if is_score else _ranks(sheet, name)
+            raise AutorelError(f"{source.file.name} has no column 'score' or 'rank'. Name yours with score= or rank=.")
+        values = _numbers(source, name) if is_score else _ranks(source, name)
         if len(empty := np.flatnonzero(np.isnan(values))):
-            raise AutorelError(f"{sheet.place(empty[0])} has no {name}. Give it one, or remove the row.")
+            raise AutorelError(f"{source.place(empty[0])} has no {name}. Give it one, or remove the row.")
         if not is_score:
             return -values, values
-        ranks, rank_name = None, self.rank if self.rank and sheet.holds(self.rank) else "rank"
-        if sheet.holds(rank_name):
+        ranks, rank_name = None, self.rank if self.rank and source.holds(self.rank) else "rank"
+        if source.holds(rank_name):
             with suppress(AutorelError):  # Beside scores, a column 'rank' that holds no numbers means something else.
-                ranks = _ranks(sheet, rank_name)
-        if ranks is not None and name != self.score and _is_distance(sheet, queries, values, ranks):
-            say(f"{sheet.file.name}: the score rises with the rank, as a distance does, so the rank sets the order.")
+                ranks = _ranks(source, rank_name)
+        if ranks is not None and name != self.score and _is_distance(source, queries, values, ranks):
+            say(f"{source.file.name}: the score rises with the rank, as a distance does, so the rank sets the order.")
             return -ranks, ranks
         return values, ranks
 
 
-def _numbers(sheet: InputTable, name: str) -> np.ndarray:
-    return to_numbers(find_column(sheet.table, name), f"{sheet.file.name}: the column {name!r}")
+def _numbers(source: InputTable, name: str) -> np.ndarray:
+    return to_numbers(find_column(source.table, name), f"{source.file.name}: the column {name!r}")
 
 
-def _ranks(sheet: InputTable, name: str) -> np.ndarray:
+def _ranks(source: InputTable, name: str) -> np.ndarray:
     """Ranks are whole, so among whole numbers 1,000 is a thousand and not a decimal."""
-    cells = pc.utf8_trim_whitespace(sheet.strings(name))
+    cells = pc.utf8_trim_whitespace(source.strings(name))
     if pc.all(pc.match_substring_regex(cells, r"^(\d+|[1-9]\d{0,2}(,\d{3})+)$")).as_py():
         return pc.replace_substring(cells, ",", "").cast(pa.float64()).to_numpy()
-    return _numbers(sheet, name)
+    return _numbers(source, name)
 
 
-def _is_distance(sheet: InputTable, queries: np.ndarray, scores: np.ndarray, ranks: np.ndarray) -> bool:
+def _is_distance(source: InputTable, queries: np.ndarray, scores: np.ndarray, ranks: np.ndarray) -> bool:
     """Whether scores only rise down the ranks. If they both rise and fall, either column could be the order."""
     rows = np.lexsort((-scores, ranks, queries))
     above, below = rows[:-1], rows[1:]
@@ -70,7 +70,7 @@ def _is_distance(sheet: InputTable, queries: np.ndarray, scores: np.ndarray, ran
     rises = steps & (scores[below] > scores[above])
     if rises.any() and ((steps & ~rises).any() or np.isnan(ranks).any()):
         raise AutorelError(
-            f"{sheet.place(below[rises][0])} has a higher score than the result ranked before it, so the columns "
+            f"{source.place(below[rises][0])} has a higher score than the result ranked before it, so the columns "
             "give two different orders. Choose one with score=score or rank=rank."
         )
     return bool(rises.any())
@@ -90,13 +90,13 @@ class Run:
     rounded: int
 
     @classmethod
-    def read(cls, name: str, sheet: InputTable, catalogue: Catalogue, order: RunOrder, depth: int) -> "Run":
-        pairs = catalogue.pairs(sheet)
+    def read(cls, name: str, source: InputTable, catalogue: Catalogue, order: RunOrder, depth: int) -> "Run":
+        pairs = catalogue.pairs(source)
         candidates = np.sort(pairs)
         if len(twice := np.flatnonzero(candidates[1:] == candidates[:-1])):
             fix = "Keep one." if catalogue.products.by_id else "If they are two products, give every file product ids."
-            raise AutorelError(f"{sheet.file.name} lists {catalogue.shown(candidates[twice[0]])} twice. {fix}")
-        scores, given_ranks = order.read(sheet, query_of(pairs))
+            raise AutorelError(f"{source.file.name} lists {catalogue.shown(candidates[twice[0]])} twice. {fix}")
+        scores, given_ranks = order.read(source, query_of(pairs))
         positions = _positions(pairs, scores)
         rows = _first_rows(pairs, positions, given_ranks, catalogue.products.keys, depth)
         ranks = places_in_groups(query_of(pairs[rows]))
@@ -110,8 +110,8 @@ class Run:
         ):
             fix = "A TREC run's rank field is ignored, as in trec_eval: write minus the rank as the score."
             raise AutorelError(
-                f"{sheet.file.name} gives all results of each query the same score, so it has no order. "
-                + (fix if sheet.trec else "Name the column that orders them with score= or rank=.")
+                f"{source.file.name} gives all results of each query the same score, so it has no order. "
+                + (fix if source.trec else "Name the column that orders them with score= or rank=.")
             )
         tied = np.flatnonzero(ties & (ranks[:-1] < depth))
         rounded = ~np.isclose(scores[rows[tied]], scores[rows[tied + 1]], rtol=ROUNDING, atol=0)

@@ -24,15 +24,15 @@ def title_choices(queries: "Names", products: "Names", query: np.ndarray, produc
     if not len(doubtful):
         return {}
     listed: dict[int, list[tuple[str, str]]] = defaultdict(list)
-    for sheet in products.lookups:
-        for row, title, locale in _rows(sheet, np.isin(products.codes[sheet], doubtful)):
-            listed[products.codes[sheet][row]] += [(title, locale)] if title else []
+    for source in products.lookups:
+        for row, title, locale in _rows(source, np.isin(products.codes[source], doubtful)):
+            listed[products.codes[source][row]] += [(title, locale)] if title else []
     in_catalogue = {code for code, titles in listed.items() if titles}
     own: dict[tuple[int, int], list[tuple[str, str]]] = defaultdict(list)
-    for sheet in products.sheets:
-        for row, title, locale in _rows(sheet, np.isin(products.codes[sheet], doubtful)):
-            code = products.codes[sheet][row]
-            own[queries.codes[sheet][row], code].append((title, locale))
+    for source in products.sources:
+        for row, title, locale in _rows(source, np.isin(products.codes[source], doubtful)):
+            code = products.codes[source][row]
+            own[queries.codes[source][row], code].append((title, locale))
             listed[code] += [(title, locale)] if title and code not in in_catalogue else []
     listed = {code: list(dict.fromkeys(titles)) for code, titles in listed.items()}
     indices = np.flatnonzero(np.isin(product, doubtful))
@@ -49,21 +49,21 @@ def title_choices(queries: "Names", products: "Names", query: np.ndarray, produc
 
 def _query_locales(queries: "Names", wanted: np.ndarray) -> dict[int, set[str]]:
     found = defaultdict(set)
-    for sheet in queries.sources:
-        rows = np.flatnonzero(np.isin(queries.codes[sheet], wanted))
-        for code, locale in zip(queries.codes[sheet][rows].tolist(), _locales(sheet, rows), strict=True):
+    for source in queries.all_sources:
+        rows = np.flatnonzero(np.isin(queries.codes[source], wanted))
+        for code, locale in zip(queries.codes[source][rows].tolist(), _locales(source, rows), strict=True):
             if locale:
                 found[code].add(locale)
     return found
 
 
-def _rows(sheet: InputTable, mask: np.ndarray) -> Iterator[tuple[int, str, str]]:
+def _rows(source: InputTable, mask: np.ndarray) -> Iterator[tuple[int, str, str]]:
     """The index, title and locale of some rows. What the file lacks is empty."""
     rows = np.flatnonzero(mask)
-    titles = sheet.text(PRODUCT, rows) if sheet.has(PRODUCT.text) else [""] * len(rows)
-    return zip(rows.tolist(), titles, _locales(sheet, rows), strict=True)
+    titles = source.text(PRODUCT, rows) if source.has(PRODUCT.text) else [""] * len(rows)
+    return zip(rows.tolist(), titles, _locales(source, rows), strict=True)
 
 
-def _locales(sheet: InputTable, rows: np.ndarray) -> Sequence[str]:
-    name = next(filter(sheet.holds, LOCALE_COLUMNS), None)
-    return [fold(cell) for cell in sheet.strings(name).take(rows).to_pylist()] if name else [""] * len(rows)
+def _locales(source: InputTable, rows: np.ndarray) -> Sequence[str]:
+    name = next(filter(source.holds, LOCALE_COLUMNS), None)
+    return [fold(cell) for cell in source.strings(name).take(rows).to_pylist()] if name else [""] * len(rows)
