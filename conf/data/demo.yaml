@@ -1,2 +1,2 @@
 name: demo
-queries: 1500
+queries: 1500  # How many queries to generate, each with six pairs.

@@ -1,2 +1,2 @@
 name: file
-path: null
+path: null  # The labelled files: one, a folder, a glob or a list.

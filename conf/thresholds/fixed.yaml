@@ -1,2 +1,2 @@
 name: fixed
-tau: null  # One for each stage.
+tau: null  # For each stage, the confidence above which it answers.

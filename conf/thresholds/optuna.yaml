@@ -1,2 +1,2 @@
 name: optuna
-trials: 300
+trials: 300  # How many settings Optuna tries.
