@@ -1,8 +1,8 @@
 """What the CPU and GPU engines share: batches by length, a pool of workers, and tokenising ahead of them."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
@@ -37,7 +37,9 @@ class Backend(Scorer):
     def failure(self, query: str, title: str) -> str:
         return UNREADABLE if self.encoder.encode([query], [title]).unreadable[0] else super().failure(query, title)
 
-    def score(self, queries: Sequence[str], titles: Sequence[str]) -> np.ndarray:
+    def score(self, queries: Any, titles: Any = None) -> np.ndarray:
+        if titles is None:
+            queries, titles = queries.queries, queries.titles
         logits = np.full((len(queries), self.grades), np.nan)
 
         def run(tokens: Tokens, rows: np.ndarray, offset: int) -> None:

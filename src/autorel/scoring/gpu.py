@@ -52,7 +52,7 @@ class TorchBackend(Backend):
         budget = BATCH_VALUES // self.config.get_text_config().hidden_size if devices[0].type == "cuda" else 1024
         super().__init__(encoder, grades, len(devices), budget, pad=True)
 
-    def score(self, queries: Sequence[str], titles: Sequence[str]) -> np.ndarray:
+    def score(self, queries: Any, titles: Any = None) -> np.ndarray:
         with ready_kernels():
             return super().score(queries, titles)
 
