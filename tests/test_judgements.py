@@ -192,7 +192,7 @@ def test_a_join_by_title_refuses_an_id_with_two(refused):
     write("products.csv", "product_id,title | a,Mesa | a,Desk")
     write("a.csv", "query,product_id,rank | desk,a,1")
     write("l.csv", "query,title,label | desk,Desk,1")
-    assert "is both 'Mesa' and" in refused("a.csv", "l.csv", "products=products.csv")
+    assert "is 'Mesa' in products.csv and 'Desk'" in refused("a.csv", "l.csv", "products=products.csv")
 
 
 def test_quepid_keeps_the_spellings_of_a_query_apart(autorel):

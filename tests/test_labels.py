@@ -35,16 +35,16 @@ def test_a_stated_split_is_honoured_and_must_keep_queries_whole():
 
 
 @pytest.mark.parametrize(
-    ("labels", "names", "places"),
+    ("labels", "names", "indices"),
     [
         (["3", "3.0", "3,0", " 10", "-1"], ("-1", "3", "10"), [1, 1, 1, 2, 0]),
         (["exact ", "Substitute"], ("Irrelevant", "Complement", "Substitute", "Exact"), [3, 2]),
         (["Partial", "IRRELEVANT", ""], ("Irrelevant", "Partial", "Exact"), [1, 0, -1]),
     ],
 )
-def test_scales_are_inferred(labels, names, places):
+def test_scales_are_inferred(labels, names, indices):
     scale = infer_scale(labels, "f")
-    assert (scale.names, scale.encode(labels, "f").tolist()) == (names, places)
+    assert (scale.names, scale.encode(labels, "f").tolist()) == (names, indices)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_a_models_grades_neither_outvote_people_nor_test_a_stage(people):
     assert {row["split"] for row in rows if row["title"] == "second"} == {"train"}
 
 
-def test_a_later_grade_from_people_displaces_only_a_models():
+def test_a_later_grade_from_people_disindices_only_a_models():
     labelled = to_labelled(annotated(["human", "minilm"]), Columns(label="grade"), None, [], "f")
     left = labelled.overruled_on(QUERIES[:100] * 2, ["first"] * 100 + ["second"] * 100).table
     assert left["title"].to_pylist() == ["first"] * 100

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -44,6 +44,13 @@ class Scale:
     def __str__(self) -> str:
         return f"[{','.join(self.names)}]"
 
+    def __contains__(self, label: str) -> bool:
+        return self.index(label) is not None
+
+    def index(self, label: str) -> int | None:
+        """A label's index, from 0 for the worst grade; None if it is not a grade."""
+        return self._indices.get(parse_label(label))
+
     @cached_property
     def _indices(self) -> dict[str | float, int]:
         return {parse_label(name): index for index, name in enumerate(self.names)}
@@ -65,21 +72,25 @@ class Scale:
     def same_as(self, other: "Scale") -> bool:
         return self._indices == other._indices
 
-    def encode(self, labels: Sequence[str], source: str) -> np.ndarray:
-        """Each label's place on the scale, from 0; -1 for an empty label."""
-        places = {label: self._indices.get(parse_label(label)) if label.strip() else -1 for label in set(labels)}
-        if None in places.values():
-            row = next(row for row, label in enumerate(labels) if places[label] is None)
-            value = parse_label(labels[row])
-            fix = f"Correct it, list all grades with grades=[…], or leave it out with ignore=[{labels[row].strip()}]."
-            if self.numbers and isinstance(value, float) and not value.is_integer():
-                fix = AVERAGED
-            raise AutorelError(f"{source}, row {row + 1}: {labels[row]!r} is not one of the grades {self}. {fix}")
-        return np.array([places[label] for label in labels], dtype=np.int64)
+    def encode(self, labels: Sequence[str], where: str | Callable[[int], str], fix: str = "") -> np.ndarray:
+        """Each label's index; -1 for an empty label.
 
-    def decode(self, places: np.ndarray) -> pa.Array:
-        """The user's grade for each place on the scale; null for -1."""
-        return pa.array(self.values).take(pa.array(places, mask=places < 0))
+        Any other label is an error. ``where`` is its file's name, or a function that describes a row, and ``fix``
+        replaces the usual advice.
+        """
+        indices = {label: self.index(label) if label.strip() else -1 for label in set(labels)}
+        if None not in indices.values():
+            return np.array([indices[label] for label in labels], dtype=np.int64)
+        row, label = next((row, label) for row, label in enumerate(labels) if indices[label] is None)
+        if self.numbers and isinstance(value := parse_label(label), float) and not value.is_integer():
+            fix = fix or AVERAGED
+        fix = fix or f"Correct it, list all grades with grades=[…], or leave it out with ignore=[{label.strip()}]."
+        where = f"{where}, row {row + 1}" if isinstance(where, str) else where(row)
+        raise AutorelError(f"{where}: {label[:40]!r} is not one of the grades {self}. {fix}")
+
+    def decode(self, indices: np.ndarray) -> pa.Array:
+        """The user's grade for each index; null for -1."""
+        return pa.array(self.values).take(pa.array(indices, mask=indices < 0))
 
 
 AVERAGED = (
@@ -88,52 +99,57 @@ AVERAGED = (
 )
 
 
-def refuse_strays(counts: Mapping[float, int], source: str, gap: int) -> None:
-    """Refuse a number that is a slip or a code, such as 99 for "unsure", given how often each label occurs.
-
-    In any file, that is a number far beyond the grades that run 0, 1, 2 …, if it is rare or a code like 99. In over 50
-    labels, it is also a rare number that lies ``gap`` or more from every other.
-    """
-    total, numbers = sum(counts.values()), sorted(counts)
-    rare = {number for number in numbers if counts[number] < max(2, STRAY_SHARE * total)}
-    runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
-    main = max(runs, key=lambda run: (len(run) > 1, sum(counts[number] for number in run)))
-    far = [number for number in numbers if not main[0] - FAR_GAP < number < main[-1] + FAR_GAP]
-    # Grades such as 0, 1, 3, 7, 15 spread out on purpose, and their highest may well be rare.
-    even = len(main) + len(far) == len(numbers) and 2 * sum(counts[number] for number in far) < total
-    strays = [
-        number for number in far if len(main) > 1 and (abs(number) in (99, 999, 9999) or (even and rare >= set(far)))
-    ]
-    if total > 50 and 2 < len(numbers) <= MAX_GRADES:
-        strays += [number for number in sorted(rare) if sum(abs(number - other) < gap for other in numbers) == 1]
-    if strays:
-        raise AutorelError(
-            f"{source}: {counts[strays[0]]} of the labels are {strays[0]:g}, far from the other grades. Correct them, "
-            f"leave them out with ignore=[{strays[0]:g}], or list all grades with grades=[…]."
-        )
-
-
-def infer_scale(labels: Sequence[str], source: str) -> Scale:
-    """The scale of whole numbers, or of ESCI's or WANDS's names."""
-    spelt = Counter(label.strip() for label in labels if label.strip())
-    counts: Counter[str | float] = Counter()
-    for label, count in spelt.items():
+def count_values(spellings: Mapping[str, int]) -> Counter[str | float]:
+    """Add up the counts of the labels that spell one number or name."""
+    counts = Counter[str | float]()
+    for label, count in spellings.items():
         counts[parse_label(label)] += count
+    return counts
+
+
+def infer_scale(labels: Iterable[str], source: str) -> Scale:
+    """The scale of whole numbers, or of ESCI's or WANDS's names. ``labels`` may be a ``Counter``."""
+    spellings = Counter({label: count for label, count in Counter(labels).items() if label.strip()})
+    counts = count_values(spellings)
     if len(counts) < 2:
-        found = f"only the grade {next(iter(spelt))!r}" if spelt else "no grades"
-        raise AutorelError(f"{source} has {found}, and at least two are needed.")
+        found = f"only the grade {next(iter(spellings))!r}" if spellings else "no grades"
+        raise AutorelError(f"{source} has {found}, and at least two are needed. List them all with grades=[…].")
     for names in KNOWN:
         if set(counts) <= set(map(fold, names)):
             return Scale(names)
-    numbers = sorted(key for key in counts if isinstance(key, float))
-    if len(numbers) < len(counts):
-        shown = ", ".join(f"{label!r} ({count:,})" for label, count in spelt.most_common(12))
+    if any(isinstance(value, str) for value in counts):
+        shown = ", ".join(f"{label!r} ({count:,})" for label, count in spellings.most_common(12))
         raise AutorelError(
             f"{source} has the labels {shown}. List the grades from worst to best, as in grades=[Bad,Fair,Good], "
             "and any others with ignore=[…]."
         )
-    for number in numbers:
-        if not number.is_integer():
-            raise AutorelError(f"{source} has the label {number:g}. {AVERAGED}")
-    refuse_strays({number: counts[number] for number in numbers}, source, gap=2)
-    return Scale(tuple(str(int(number)) for number in numbers))
+    return Scale(tuple(map(str, whole_grades(counts, source, gap=2))))
+
+
+def whole_grades(counts: Mapping[Any, int], source: str, gap: int | None) -> list[int]:
+    """The sorted grades, given how often each number occurs. Refuses fractions and, with a ``gap``, stray numbers."""
+    if fraction := next((number for number in sorted(counts) if not number.is_integer()), None):
+        raise AutorelError(f"{source} has the label {fraction:g}. {AVERAGED}")
+    if gap and (strays := _strays(counts, gap)):
+        raise AutorelError(
+            f"{source}: {counts[strays[0]]} of the labels are {strays[0]:g}, far from the other grades. Correct them, "
+            f"leave them out with ignore=[{strays[0]:g}], or list all grades with grades=[…]."
+        )
+    return sorted(map(int, counts))
+
+
+def _strays(counts: Mapping[float, int], gap: int) -> list[float]:
+    """The numbers that look like typing errors, or like codes such as 99 for "unsure"."""
+    total, numbers = sum(counts.values()), sorted(counts)
+    rare = {number for number in numbers if counts[number] < max(2, STRAY_SHARE * total)}
+    # The grades proper are the most used sequence of consecutive numbers, such as 0, 1, 2.
+    sequences = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
+    main = max(sequences, key=lambda each: (len(each) > 1, sum(counts[number] for number in each)))
+    far = [number for number in numbers if len(main) > 1 and not main[0] - FAR_GAP < number < main[-1] + FAR_GAP]
+    # Grades such as 0, 1, 3, 7, 15 are spread out on purpose, and their highest may well be rare.
+    is_spread_out = len(main) + len(far) < len(numbers) or 2 * sum(counts[number] for number in far) >= total
+    strays = [number for number in far if abs(number) in (99, 999, 9999) or (rare >= set(far) and not is_spread_out)]
+    if total > 50 and 2 < len(numbers) <= MAX_GRADES:
+        # With this many labels, a rare number with no neighbour within the gap is a stray too.
+        strays += [number for number in sorted(rare) if sum(abs(number - other) < gap for other in numbers) == 1]
+    return strays

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from autorel.errors import AutorelError
-from autorel.exports.graded import Graded
+from autorel.exports.rows import ExportRows
 from autorel.qrels.inputs import PRODUCT, QUERY
 from autorel.tables.text import as_text
 
@@ -26,7 +26,7 @@ INDEX_CHECK = (
 """A Painless script. ``_rank_eval`` matches ratings by the concrete index, and would score 0 under an alias."""
 
 
-def qrels(graded: Graded) -> bytes:
+def qrels(graded: ExportRows) -> bytes:
     queries, products = graded.ids(QUERY, "qrels"), graded.ids(PRODUCT, "qrels")
     _refuse(queries, r"[\s\0]", "qrels", "query id", "white space")
     _refuse(products, r"[\s\0]", "qrels", "product id", "white space")
@@ -34,7 +34,7 @@ def qrels(graded: Graded) -> bytes:
     return "".join(f"{query} 0 {product} {rating}\n" for query, product, rating in rows).encode()
 
 
-def quepid(graded: Graded) -> bytes:
+def quepid(graded: ExportRows) -> bytes:
     queries, products = graded.texts(QUERY), graded.ids(PRODUCT, "quepid")
     _refuse(queries, r',.*"|".*,', "quepid", "query", "both a comma and a quote")
     _refuse(products, r'[,"\r\n]|^\s|\s$', "quepid", "product id", "a comma, a quote, a line break or an outer space")
@@ -45,7 +45,7 @@ def quepid(graded: Graded) -> bytes:
     return text.getvalue().encode()
 
 
-def opensearch(graded: Graded, name: str, nested_limit: int) -> list[bytes]:
+def opensearch(graded: ExportRows, name: str, nested_limit: int) -> list[bytes]:
     """As many judgement lists as it takes to keep each under the server's limit, with every query whole."""
     if re.search(r'["\\<>]', name) or len(name) > MAX_LIST_NAME:
         raise AutorelError(
@@ -85,7 +85,7 @@ def opensearch(graded: Graded, name: str, nested_limit: int) -> list[bytes]:
     ]
 
 
-def elasticsearch(graded: Graded, index: str, field: str, k: int, check_index: bool) -> bytes:
+def elasticsearch(graded: ExportRows, index: str, field: str, k: int, check_index: bool) -> bytes:
     """With ``check_index``, requests fail on the server, naming the right index, if ``index`` is an alias."""
     if re.search(r'[\\/*?"<>|,#\s]', index) or index != index.lower():
         raise AutorelError(f"index={index} cannot be the name of one index, which is all that a rating can hold.")
@@ -104,7 +104,7 @@ def elasticsearch(graded: Graded, index: str, field: str, k: int, check_index: b
     return _json({"requests": requests, "metric": {"dcg": {"k": k, "normalize": True}}})
 
 
-def _document_ids(graded: Graded, format: str) -> list[str]:
+def _document_ids(graded: ExportRows, format: str) -> list[str]:
     ids = graded.ids(PRODUCT, format)
     if long := next((id for id in ids if len(id.encode()) > MAX_ID_BYTES), None):
         raise _unfit(format, "product id", long, f"more than {MAX_ID_BYTES} bytes")

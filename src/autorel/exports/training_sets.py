@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from autorel.console import say
 from autorel.errors import AutorelError
-from autorel.exports.graded import Graded
+from autorel.exports.rows import ExportRows
 from autorel.qrels.judgements import find
 from autorel.qrels.runs import Run
 from autorel.tables.cells import to_numbers
@@ -20,7 +20,7 @@ HIGHEST_LABEL = {"lightgbm": 30, "xgboost": 31}
 MAX_LIGHTGBM_ROWS = 10_000
 
 
-def pairs(graded: Graded) -> pa.Table:
+def pairs(graded: ExportRows) -> pa.Table:
     """``query``, ``title``, and a ``label`` from 0 for the worst grade to 1 for the best."""
     queries, titles = graded.text_pairs()
     gains = graded.grading.gains
@@ -44,7 +44,7 @@ def likeness(queries: Sequence[str], titles: Sequence[str]) -> np.ndarray:
     )
 
 
-def triplets(graded: Graded, negatives: int, runs: Sequence[Run]) -> pa.Table:
+def triplets(graded: ExportRows, negatives: int, runs: Sequence[Run]) -> pa.Table:
     """Each of a query's best products with its hardest negatives.
 
     Those are the products graded below relevant that the runs put highest, and then those most like the query.
@@ -53,13 +53,13 @@ def triplets(graded: Graded, negatives: int, runs: Sequence[Run]) -> pa.Table:
     rank = np.full(len(graded), np.inf)
     for run in runs:
         order = np.argsort(run.pairs)
-        places = find(graded.pairs, run.pairs[order])
-        if (places < 0).all():
+        indices = find(graded.pairs, run.pairs[order])
+        if (indices < 0).all():
             raise AutorelError(f"The run {run.name} has none of the graded pairs. Write the ids alike in both.")
-        rank = np.minimum(rank, np.append(run.ranks[order], np.inf)[places])
+        rank = np.minimum(rank, np.append(run.ranks[order], np.inf)[indices])
     hardness = list(zip(rank.tolist(), (-likeness(queries, titles)).tolist(), strict=True))
     grades, relevant = graded.grades.tolist(), graded.grading.relevant
-    found, barren = [], 0
+    found, lacking = [], 0
     for rows in graded.groups:
         best = max(relevant, *(grades[row] for row in rows))
         # Two products can share a title, and one text must never be both the right answer and a wrong one.
@@ -68,16 +68,18 @@ def triplets(graded: Graded, negatives: int, runs: Sequence[Run]) -> pa.Table:
         hardest = list(islice(dict.fromkeys(titles[row] for row in wrong), negatives))
         positives = dict.fromkeys(titles[row] for row in rows if grades[row] == best)
         found += [(queries[rows[0]], positive, negative) for positive in positives for negative in hardest]
-        barren += not (positives and hardest)
+        lacking += not (positives and hardest)
     lacks = f"a product graded {graded.grading.scale.names[relevant]} or better, or one graded lower"
     if not found:
-        raise AutorelError(f"There is no triplet: every query lacks {lacks}. Move the line with relevant=GRADE.")
-    if barren:
-        say(f"Left out {barren:,} of {len(graded.groups):,} queries, which lack {lacks}.")
+        raise AutorelError(
+            f"There is no triplet: every query lacks {lacks}. Choose another lowest relevant grade with relevant=GRADE."
+        )
+    if lacking:
+        say(f"Left out {lacking:,} of {len(graded.groups):,} queries, which lack {lacks}.")
     return pa.table(list(zip(*found, strict=True)), names=["query", "positive", "negative"])
 
 
-def groups(graded: Graded, format: str, features: Sequence[str]) -> tuple[pa.Table, list[str]]:
+def groups(graded: ExportRows, format: str, features: Sequence[str]) -> tuple[pa.Table, list[str]]:
     """The input's rows, query by query, with ``qid`` and ``relevance``; and the names of the feature columns."""
     sizes = [len(rows) for rows in graded.groups]
     if format == "lightgbm" and max(sizes) > MAX_LIGHTGBM_ROWS:
@@ -111,5 +113,5 @@ def libsvm(table: pa.Table, features: Sequence[str], format: str) -> bytes:
     return "".join(lines).encode()
 
 
-def group_sizes(graded: Graded) -> bytes:
+def group_sizes(graded: ExportRows) -> bytes:
     return "".join(f"{len(rows)}\n" for rows in graded.groups).encode()

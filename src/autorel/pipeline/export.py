@@ -7,7 +7,7 @@ import pyarrow as pa
 from autorel.console import say
 from autorel.errors import AutorelError, suggest
 from autorel.exports import judgement_lists, training_sets
-from autorel.exports.graded import Graded
+from autorel.exports.rows import ExportRows
 from autorel.pipeline.command import Result, command
 from autorel.pipeline.inputs import files_of, grading_of, order_of, refuse_idle_keys, sources_of
 from autorel.pipeline.project import Project
@@ -30,9 +30,9 @@ KEYS = {
     "lightgbm": ("gains", "queries", "products", "features"),
     "xgboost": ("gains", "queries", "products", "features"),
 }
-"""Each format, with the keys that act on it but not on all."""
+"""The keys that apply only to some formats, by format."""
 TABLE_KINDS = {"qrels": "tsv", "quepid": "csv", "opensearch": "json", "elasticsearch": "json"}
-"""The one kind of table whose extension suits a format that is not a table of ours."""
+"""The table extension that each judgement list's name may have."""
 
 
 @command(ExportSettings)
@@ -54,11 +54,10 @@ def export(settings: ExportSettings) -> Result:
     sources, runs, queries, products = (sources_of(project, key) for key in ("input", "runs", "queries", "products"))
     refuse_idle_keys(project, [*sources, *runs, *queries, *products])
     ratings = [model_ratings(source, project.state.ignore, settings.sets("columns.label")) for source in sources]
-    least = settings.min_confidence
     grading, gains = grading_of(project, ratings), settings.gains
-    # These two know a query by its text, which two ids can share.
+    # Quepid and OpenSearch identify a query by its text, which two ids can share.
     catalogue = Catalogue([*sources, *runs], queries, products, queries_by_text=format in ("quepid", "opensearch"))
-    graded = Graded(ratings, catalogue, grading, gains, least)
+    graded = ExportRows(ratings, catalogue, grading, gains, settings.min_confidence)
 
     contents = _contents(settings, format, graded, runs)
     in_parts = len(contents) > len(outputs)
@@ -71,7 +70,7 @@ def export(settings: ExportSettings) -> Result:
             with creating(output) as stream:
                 stream.write(content)
     if in_parts:
-        if (whole := File.at(str(settings.output))).system.isfile(whole.path):  # It would pass for this export.
+        if (whole := File.at(str(settings.output))).system.isfile(whole.path):  # An older export's file.
             whole.system.rm_file(whole.path)
         say(f"The ratings fill {len(outputs)} OpenSearch lists. Import each, and give an experiment all their ids.")
     if format not in ("pairs", "triplets") and (gains or not grading.scale.numbers):
@@ -129,7 +128,7 @@ def _checked(settings: ExportSettings, outputs: list[str]) -> list[str]:
 
 
 def _contents(
-    settings: ExportSettings, format: str, graded: Graded, runs: Sequence[InputTable]
+    settings: ExportSettings, format: str, graded: ExportRows, runs: Sequence[InputTable]
 ) -> list[bytes | pa.Table]:
     """What goes into each output. All of it is made before any is written, so an error leaves no file."""
     output = File.at(str(settings.output))

@@ -16,7 +16,7 @@ from autorel.settings.compare import JudgementSettings
 from autorel.tables.files import File, find_files
 
 LAYOUTS = {"runs": RUN, "labels": QRELS, "human": QRELS, "input": QRELS}
-SIDES = {"queries": [QUERY], "products": [PRODUCT]}
+ENTITIES = {"queries": [QUERY], "products": [PRODUCT]}
 
 
 def files_of(settings: JudgementSettings, *keys: str) -> list[File]:
@@ -24,9 +24,9 @@ def files_of(settings: JudgementSettings, *keys: str) -> list[File]:
 
 
 def sources_of(project: Project[JudgementSettings], key: str) -> list[InputTable]:
-    state, sides = project.state, SIDES.get(key, [QUERY, PRODUCT])
+    state, entities = project.state, ENTITIES.get(key, [QUERY, PRODUCT])
     files = files_of(project.settings, key)
-    sources = [read_input(file, state.columns, state.encoding, LAYOUTS.get(key), sides) for file in files]
+    sources = [read_input(file, state.columns, state.encoding, LAYOUTS.get(key), entities) for file in files]
     # A review queue may have been through a spreadsheet, which turns the id 007 into 7.
     if LAYOUTS.get(key) is QRELS:
         return [replace(each, table=restored(each.table, project.home)) for each in sources]
@@ -41,7 +41,7 @@ def order_of(settings: JudgementSettings, runs: Sequence[InputTable]) -> RunOrde
 
 
 def refuse_idle_keys(project: Project[JudgementSettings], sources: Sequence[InputTable]) -> None:
-    """A column that is named but nowhere found is a slip, and falling back on another would hide it."""
+    """Refuse a ``columns.*`` key whose column no file has: falling back on the usual name would hide a typo."""
     settings, columns = project.settings, project.state.columns
     for role in vars(columns):
         names, key = columns.names(role), f"columns.{role}"

@@ -6,17 +6,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autorel.data.grades import AVERAGED, KNOWN, Scale, infer_scale, parse_label, refuse_strays
+from autorel.data.grades import KNOWN, Scale, count_values, infer_scale, whole_grades
 from autorel.errors import AutorelError
 from autorel.qrels.ratings import Ratings
 
-BY_CHANCE = 0.001
-"""A file is on another scale if a sample of the other labels would lack their higher grades less often than this."""
+SIGNIFICANCE = 0.001
 
 
 @dataclass(frozen=True)
 class Grading:
-    """``gains`` goes by place on the scale. Places from ``relevant`` up are good, and below ``fair`` irrelevant."""
+    """``gains`` has a gain for each grade. Grades from the index ``relevant`` up count for precision and MRR.
+
+    Those below the index ``fair`` are reported as irrelevant.
+    """
 
     scale: Scale
     gains: np.ndarray
@@ -35,80 +37,75 @@ class Grading:
                 "If there are other grades, list them all with grades=[…]."
             )
         fair = max(1, int(np.argmax(own > 0)))
-        places = {parse_label(name): place for place, name in enumerate(scale.names)}
-        lowest = fair if relevant is None else places.get(parse_label(relevant), 0)
-        if not lowest:
+        lowest_relevant = fair if relevant is None else scale.index(relevant)
+        if not lowest_relevant:
             raise AutorelError(f"relevant={relevant} must be one of the grades {scale}, other than the worst.")
-        return cls(scale, own if gains is None else np.array(gains, float), lowest, min(fair, lowest))
+        return cls(scale, own if gains is None else np.array(gains, float), lowest_relevant, min(fair, lowest_relevant))
 
 
 def choose_scale(
-    ratings: Sequence[Ratings], remembered: Scale | None, size: int | None, stages: Sequence[str] = ()
+    files: Sequence[Ratings], remembered: Scale | None, size: int | None, stages: Sequence[str] = ()
 ) -> Scale:
-    """A work directory's scale if the labels are plainly on it, and otherwise their own.
+    """The work directory's ``remembered`` scale if the labels are clearly on it, and otherwise the labels' own.
 
-    ``size`` is the number of gains, and ``stages`` names the work directory's stages.
+    ``size`` is the number of gains that the user gave, and ``stages`` names the work directory's stages.
     """
 
     def suits(scale: Scale) -> bool:
-        return size in (None, len(scale)) and all(each.fits(scale) for each in ratings)
+        return size in (None, len(scale)) and all(file.fits(scale) for file in files)
 
-    counts = sum((each.counts for each in ratings), Counter[str | float]())
-    if remembered and not ratings:
+    if remembered and not files:
         return remembered
-    _refuse_binary_beside_graded(ratings, counts)
+    spellings = sum((file.spellings for file in files), Counter[str]())
+    counts, origin = count_values(spellings), ", ".join(file.origin for file in files)
+    _refuse_binary_beside_graded(files, counts)
     if remembered and suits(remembered):
-        # The labels 0 and 1 fit the grades 0 to 3 too, so numbers need more to show for it than that they fit.
+        # Binary labels also fit the grades 0 to 3. So numbers must span the scale, or come from its cascade.
         numbers = remembered.numbers
-        if not numbers or size or {numbers[0], numbers[-1]} <= {0, *counts} or _from_stages(ratings, stages):
+        spans = not numbers or {numbers[0], numbers[-1]} <= {0, *counts}
+        if spans or size or any(file.given_by(stages) for file in files):
             return remembered
-    origin = ", ".join(each.source.file.name for each in ratings)
     if not counts:
         raise AutorelError(f"{origin} has no graded row.")
-    whole = {value: count for value, count in counts.items() if isinstance(value, float)}
-    if len(whole) < len(counts):
-        if known := next(filter(suits, map(Scale, KNOWN)), None):
-            return known
-        _refuse_names_beside_numbers(ratings, remembered)
-        if len(counts) == 1:
-            only = next(label for each in ratings for label in each.written)
-            raise AutorelError(f"{origin} has only the label {only!r}. List all grades with grades=[…].")
-        # This finds a known scale that the gains do not suit, or asks for grades=.
-        return infer_scale([cell for each in ratings for cell in each.cells], origin)
-    if fraction := next((number for number in sorted(whole) if not number.is_integer()), None):
-        raise AutorelError(f"{origin} has the label {fraction:g}. {AVERAGED}")
-    if size is None:
-        refuse_strays(whole, origin, gap=3)  # A sample may lack a grade, so one missing neighbour shows nothing.
-    # As in trec_eval, there is a grade 0, listed or not: files often hold only what is relevant.
-    seen, implied = {int(number) for number in whole}, {0}
-    choices = [seen | implied, seen, *(set(range(first, first + (size or 0))) for first in (0, min(seen)))]
-    grades = next((choice for choice in choices if len(choice) == size and seen <= choice), choices[0])
+    if all(isinstance(value, float) for value in counts):
+        # A sample may lack a grade, so only a wide gap shows a stray one. With gains=, every number is meant.
+        return _numbered_scale(set(whole_grades(counts, origin, gap=None if size else 3)), size)
+    if known := next(filter(suits, map(Scale, KNOWN)), None):
+        return known
+    _refuse_names_beside_numbers(files, remembered)
+    return infer_scale(spellings, origin)  # This finds a known scale that the gains do not suit, or asks for grades=.
+
+
+def _numbered_scale(seen: set[int], size: int | None) -> Scale:
+    """As in trec_eval there is a grade 0, since files often list only what is relevant. Gains may imply others."""
+    grades = seen | {0}
+    if size:
+        candidates = [grades, seen, set(range(size)), set(range(min(seen), min(seen) + size))]
+        grades = next((each for each in candidates if len(each) == size and seen <= each), grades)
     return Scale(tuple(map(str, sorted(grades if len(grades) > 1 else grades | {1}))))
 
 
-def _from_stages(ratings: Sequence[Ratings], stages: Sequence[str]) -> bool:
-    return bool(stages) and any(each.given_by(stages) for each in ratings)
+def _refuse_binary_beside_graded(files: Sequence[Ratings], counts: Counter[str | float]) -> None:
+    """Refuse a file of only 0 and 1 beside higher grades, since its 1 means "relevant" and not "second worst".
 
-
-def _refuse_binary_beside_graded(ratings: Sequence[Ratings], counts: Counter[str | float]) -> None:
-    """A 1 that means "relevant" must not pass for the second-worst of several grades."""
+    A file passes if it is so small that a sample of the other labels could lack the higher grades by chance.
+    """
     higher = sum(count for value, count in counts.items() if isinstance(value, float) and value > 1)
-    for each in ratings:
-        own = each.counts
-        if higher and set(own) == {0, 1} and (1 - higher / (counts - own).total()) ** own.total() < BY_CHANCE:
+    for file in files:
+        own = count_values(file.spellings)
+        if higher and set(own) == {0, 1} and (1 - higher / (counts - own).total()) ** own.total() < SIGNIFICANCE:
             raise AutorelError(
-                f"{each.source.file.name} has only the grades 0 and 1, and the other labels go higher, so they seem to "
+                f"{file.origin} has only the grades 0 and 1, and the other labels go higher, so they seem to "
                 "be on two scales. Bring them to one, or if they are on one, list its grades with grades=[…]."
             )
 
 
-def _refuse_names_beside_numbers(ratings: Sequence[Ratings], remembered: Scale | None) -> None:
-    kinds = {frozenset(map(type, each.counts)): each for each in ratings}
-    named, numbered = kinds.get(frozenset({str})), kinds.get(frozenset({float}))
+def _refuse_names_beside_numbers(files: Sequence[Ratings], remembered: Scale | None) -> None:
+    by_types = {frozenset(map(type, count_values(file.spellings))): file for file in files}
+    named, numbered = by_types.get(frozenset({str})), by_types.get(frozenset({float}))
     if named and numbered:
         scales = [*([remembered] if remembered else []), *map(Scale, KNOWN)]
         raise AutorelError(
-            f"{named.source.file.name} has named grades, and {numbered.source.file.name} has "
-            f"numbers. If 0, 1, 2 … stand "
+            f"{named.origin} has named grades, and {numbered.origin} has numbers. If 0, 1, 2 … stand "
             f"for the names from the worst, say so with grades={next(filter(named.fits, scales), '[…]')}."
         )

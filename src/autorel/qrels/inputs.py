@@ -1,6 +1,6 @@
 """One input file, with the columns that name its queries and products."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
@@ -15,12 +15,14 @@ from autorel.tables.cells import EXACT_IN_A_FLOAT, texts
 from autorel.tables.columns import Columns, find_column, has_columns
 from autorel.tables.files import File
 from autorel.tables.reading import concatenate, read_batches
+from autorel.tables.text import fold
 
 USUAL = Columns()
+LOCALE_COLUMNS = ("locale", "product_locale", "language", "market", "marketplace", "country")
 
 
-class Side(NamedTuple):
-    """One half of a pair: its noun, its two roles in ``Columns``, and the key whose file gives its text."""
+class Entity(NamedTuple):
+    """Queries or products: the noun, the ``Columns`` roles of their id and text, and the key that gives texts."""
 
     noun: str
     id: str
@@ -28,8 +30,8 @@ class Side(NamedTuple):
     key: str
 
 
-QUERY = Side("query", "query_id", "query", "queries")
-PRODUCT = Side("product", "product_id", "title", "products")
+QUERY = Entity("query", "query_id", "query", "queries")
+PRODUCT = Entity("product", "product_id", "title", "products")
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,9 +61,9 @@ class InputTable:
             return column.cast(pa.string()).fill_null("")
         return pa.chunked_array([texts(column)], pa.string())
 
-    def ids(self, side: Side) -> pa.ChunkedArray:
+    def ids(self, entity: Entity) -> pa.ChunkedArray:
         """The ids without outer spaces, and without the ``.0`` that they all gain in a column of floats."""
-        name = self.columns.names(side.id)[0]
+        name = self.columns.names(entity.id)[0]
         ids = self.strings(name)
         if not self.trec:
             ids = pc.utf8_trim_whitespace(ids)
@@ -82,38 +84,52 @@ class InputTable:
             rounded = pc.match_substring_regex(ids, r"^\d(\.\d+)?[eE]\+\d+$")
         if (row := pc.index(rounded, True).as_py()) >= 0:
             raise AutorelError(
-                f"{self.place(row)}: the {name} {ids[row].as_py()} was stored as a number and has lost digits. "
+                f"{self.where(row)}: the {name} {ids[row].as_py()} was stored as a number and has lost digits. "
                 "Save the file again with that column as text."
             )
 
-    def text(self, side: Side, rows: np.ndarray | None = None) -> list[str]:
+    def text(self, entity: Entity, rows: np.ndarray | None = None) -> list[str]:
         """The cleaned text of all rows, or of some."""
-        table = pa.table({name: find_column(self.table, name) for name in self.columns.names(side.text)})
-        return self.columns.text(table if rows is None else table.take(rows), side.text) or []
+        table = pa.table({name: find_column(self.table, name) for name in self.columns.names(entity.text)})
+        return self.columns.text(table if rows is None else table.take(rows), entity.text) or []
 
-    def place(self, row: int) -> str:
+    def ids_with_text(self, entity: Entity, wanted: pa.Array) -> Iterator[tuple[str, str]]:
+        """Each ``wanted`` id with each text that the file gives it, in the order of their first rows."""
+        ids = self.ids(entity)
+        rows = np.flatnonzero(pc.is_in(ids, wanted))
+        parts = [ids, *map(self.strings, self.columns.names(entity.text))]
+        keys = {str(index): part.take(rows) for index, part in enumerate(parts)}
+        rows = np.sort(pa.table(keys | {"row": rows}).group_by(list(keys)).aggregate([("row", "min")])["row_min"])
+        return zip(ids.take(rows).to_pylist(), self.text(entity, rows), strict=True)
+
+    def locales(self, rows: np.ndarray) -> list[str]:
+        """The folded locale of some rows; empty if the file has no such column."""
+        name = next(filter(self.holds, LOCALE_COLUMNS), None)
+        return [fold(cell) for cell in self.strings(name).take(rows).to_pylist()] if name else [""] * len(rows)
+
+    def where(self, row: int) -> str:
         return f"{self.file.name}, row {row + 1}"
 
 
 def read_input(
-    file: File, columns: Columns, encoding: str, layout: Layout | None, sides: Sequence[Side] = (QUERY, PRODUCT)
+    file: File, columns: Columns, encoding: str, layout: Layout | None, entities: Sequence[Entity] = (QUERY, PRODUCT)
 ) -> InputTable:
-    """Read a table that has an id or a text for each of the ``sides``, or a TREC file of this ``layout``."""
+    """Read a table that has an id or a text for each of the ``entities``, or a TREC file of this ``layout``."""
     if layout and (table := read_trec(file, layout, encoding)) is not None:
         source = InputTable(file, table, USUAL, trec=True, is_run=layout is RUN)
     else:
         needs = [
-            {own.names(role)[0]: f"columns.{role}" for role in (side.id, side.text) for own in (columns, USUAL)}
-            for side in sides
+            {own.names(role)[0]: f"columns.{role}" for role in (entity.id, entity.text) for own in (columns, USUAL)}
+            for entity in entities
         ]
         table = concatenate(list(read_batches(file, needs, encoding)))
         names = asdict(columns).items()
         own = {role: name for role, name in names if has_columns(table.column_names, columns.needs(role))}
         source = InputTable(file, table, Columns(**own), is_run=layout is RUN)
-        for side in sides:
-            if not source.has(side.id) and not source.has(side.text):
-                raise AutorelError(f"{file.name} lacks one of the columns {columns.names(side.text)}. Add it.")
-        if PRODUCT in sides:
+        for entity in entities:
+            if not source.has(entity.id) and not source.has(entity.text):
+                raise AutorelError(f"{file.name} lacks one of the columns {columns.names(entity.text)}. Add it.")
+        if PRODUCT in entities:
             require_varied_titles(table, source.columns, file.name, rows_per_query=2)
     if not len(source):
         raise AutorelError(f"{file.name} has no rows.")

@@ -6,7 +6,7 @@ import numpy as np
 
 from autorel.console import say
 from autorel.data.grades import Scale
-from autorel.data.labels import merge_ratings
+from autorel.data.ratings import median_ratings
 from autorel.qrels.catalogue import Catalogue, query_of
 from autorel.qrels.ratings import Ratings
 
@@ -14,15 +14,15 @@ UNJUDGED = -1
 
 
 def find(pairs: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """Where each pair is ``among`` sorted ones, or -1."""
+    """Each pair's index in the sorted array ``among``, or -1."""
     if not len(among):
         return np.full(len(pairs), -1)
-    places = np.minimum(np.searchsorted(among, pairs), len(among) - 1)
-    return np.where(among[places] == pairs, places, -1)
+    indices = np.minimum(np.searchsorted(among, pairs), len(among) - 1)
+    return np.where(among[indices] == pairs, indices, -1)
 
 
 class Judgements:
-    """``pairs`` is sorted, and ``grades`` holds places on the scale.
+    """``pairs`` is sorted, and ``grades`` holds indices into the scale.
 
     ``rows`` has each pair's first row, counted through all the files that it was read from. ``by_model`` marks the
     pairs whose grade a model gave; by default, none.
@@ -38,33 +38,26 @@ class Judgements:
     def read(
         cls, files: Sequence[Ratings], catalogue: Catalogue, scale: Scale, kept: Sequence[np.ndarray] | None = None
     ) -> "Judgements":
-        """The graded rows, or those of them that each file's mask has ``kept``.
+        """Read the graded rows, or only those in each file's mask ``kept``.
 
         A repeated pair takes the median of people's grades, or of a model's if no person graded it.
         """
-        parts, marks, before = [np.zeros((3, 0), np.int64)], [np.zeros(0, bool)], 0
-        for index, ratings in enumerate(files):
-            places = ratings.places(scale)
-            graded = (places >= 0) & (True if kept is None else kept[index][:, None])
+        parts, rows_before = [np.zeros((4, 0), np.int64)], 0
+        for index, file in enumerate(files):
+            grades = file.encode(scale)
+            graded = (grades >= 0) & (True if kept is None else kept[index][:, None])
             rows = np.nonzero(graded)[0]
-            parts.append(np.stack([catalogue.pairs(ratings.source, rows), places[graded], rows + before]))
-            marks.append(ratings.by_model[graded])
-            before += len(ratings.source)
-        joined, by_model = np.concatenate(parts, axis=1), np.concatenate(marks)
-        order = np.lexsort((by_model, joined[0]))  # A pair's first row is a person's, if it has one.
-        (pairs, grades, rows), by_model = joined[:, order], by_model[order]
-        first = np.diff(pairs, prepend=-1) != 0
-        if not first.all():
-            repeated = np.flatnonzero(~first | ~np.append(first[1:], True))
-            firsts, medians, votes = merge_ratings(
-                pairs[repeated].tolist(), grades[repeated, None], len(scale), by_model[repeated, None]
-            )
-            grades[repeated[firsts]] = medians
-            if overruled := int((by_model[1:] & ~by_model[:-1] & ~first[1:]).sum()):
-                say(f"{overruled:,} pairs have both people's grades and a model's, and take people's.")
-            if torn := int(((votes > 0).sum(1) > 1).sum()):
-                say(f"{torn:,} pairs have several different grades, and each takes their median.")
-        return cls(pairs[first], grades[first], rows[first], by_model[first])
+            pairs = catalogue.pairs(file.source, rows)
+            parts.append(np.stack([pairs, grades[graded], rows + rows_before, file.by_model[graded]]))
+            rows_before += len(file.source)
+        pairs, grades, rows, by_model = np.concatenate(parts, axis=1)
+        counted, medians = median_ratings(pairs, grades, by_model > 0)
+        starts = np.flatnonzero(np.diff(pairs[counted], prepend=-1))
+        if overruled := len(np.unique(np.delete(pairs, counted))):
+            say(f"{overruled:,} pairs have both people's grades and a model's, and take people's.")
+        if disputed := np.count_nonzero(np.maximum.reduceat(grades[counted], starts) > grades[counted[starts]]):
+            say(f"{disputed:,} pairs have several different grades, and each takes their median.")
+        return cls(pairs[medians], grades[medians], np.minimum.reduceat(rows[counted], starts), by_model[medians] > 0)
 
     def __len__(self) -> int:
         return len(self.pairs)

@@ -36,7 +36,7 @@ class RunOrder:
             raise AutorelError(f"{source.file.name} has no column 'score' or 'rank'. Name yours with score= or rank=.")
         values = _numbers(source, name) if is_score else _ranks(source, name)
         if len(empty := np.flatnonzero(np.isnan(values))):
-            raise AutorelError(f"{source.place(empty[0])} has no {name}. Give it one, or remove the row.")
+            raise AutorelError(f"{source.where(empty[0])} has no {name}. Give it one, or remove the row.")
         if not is_score:
             return -values, values
         ranks, rank_name = None, self.rank if self.rank and source.holds(self.rank) else "rank"
@@ -70,7 +70,7 @@ def _is_distance(source: InputTable, queries: np.ndarray, scores: np.ndarray, ra
     rises = steps & (scores[below] > scores[above])
     if rises.any() and ((steps & ~rises).any() or np.isnan(ranks).any()):
         raise AutorelError(
-            f"{source.place(below[rises][0])} has a higher score than the result ranked before it, so the columns "
+            f"{source.where(below[rises][0])} has a higher score than the result ranked before it, so the columns "
             "give two different orders. Choose one with score=score or rank=rank."
         )
     return bool(rises.any())
@@ -78,9 +78,9 @@ def _is_distance(source: InputTable, queries: np.ndarray, scores: np.ndarray, ra
 
 @dataclass(frozen=True)
 class Run:
-    """``candidates`` has all its pairs, sorted. ``pairs`` has the first few of each query, with ``ranks`` from 0.
+    """``candidates`` has all the run's pairs, sorted. ``pairs`` has each query's top results, with ``ranks`` from 0.
 
-    ``rounded`` counts those whose score differs from the next one's, but not as a 32-bit float.
+    ``rounded`` counts the top results that tie with the next only because scores are compared as 32-bit floats.
     """
 
     name: str
@@ -97,17 +97,14 @@ class Run:
             fix = "Keep one." if catalogue.products.by_id else "If they are two products, give every file product ids."
             raise AutorelError(f"{source.file.name} lists {catalogue.shown(candidates[twice[0]])} twice. {fix}")
         scores, given_ranks = order.read(source, query_of(pairs))
-        positions = _positions(pairs, scores)
-        rows = _first_rows(pairs, positions, given_ranks, catalogue.products.keys, depth)
-        ranks = places_in_groups(query_of(pairs[rows]))
-        ties = np.diff(positions[rows]) == 0
+        sort_keys = _sort_keys(pairs, scores)
+        rows = _first_rows(pairs, sort_keys, given_ranks, catalogue.products.keys, depth)
+        ranks = indices_in_groups(query_of(pairs[rows]))
+        ties = np.diff(sort_keys[rows]) == 0
         if given_ranks is not None:
             ties &= ~(np.diff(given_ranks[rows]) > 0)
-        if (
-            len(rows) == len(pairs)
-            and ranks.any()
-            and (ties & (scores[rows[1:]] == scores[rows[:-1]]))[ranks[1:] > 0].all()
-        ):
+        equal_scores = ties & (scores[rows[1:]] == scores[rows[:-1]])
+        if len(rows) == len(pairs) and ranks.any() and equal_scores[ranks[1:] > 0].all():
             fix = "A TREC run's rank field is ignored, as in trec_eval: write minus the rank as the score."
             raise AutorelError(
                 f"{source.file.name} gives all results of each query the same score, so it has no order. "
@@ -121,13 +118,16 @@ class Run:
         return self.pairs[self.ranks < k], self.ranks[self.ranks < k]
 
 
-def places_in_groups(groups: np.ndarray) -> np.ndarray:
-    """0, 1, 2 … within each stretch of equal, sorted numbers."""
+def indices_in_groups(groups: np.ndarray) -> np.ndarray:
+    """For sorted group numbers, each entry's index within its group."""
     sizes = np.bincount(groups)
     return np.arange(len(groups)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
 
 
-def _positions(pairs: np.ndarray, scores: np.ndarray) -> np.ndarray:
+places_in_groups = indices_in_groups
+
+
+def _sort_keys(pairs: np.ndarray, scores: np.ndarray) -> np.ndarray:
     """Integers that sort by query and then by falling score, which trec_eval holds as a 32-bit float."""
     with np.errstate(over="ignore"):
         bits = (scores.astype(np.float32) + np.float32(0)).view(np.uint32)  # Adding 0 makes -0.0 equal to 0.0.
@@ -136,16 +136,16 @@ def _positions(pairs: np.ndarray, scores: np.ndarray) -> np.ndarray:
 
 
 def _first_rows(
-    pairs: np.ndarray, positions: np.ndarray, ranks: np.ndarray | None, products: pa.Array, depth: int
+    pairs: np.ndarray, sort_keys: np.ndarray, ranks: np.ndarray | None, products: pa.Array, depth: int
 ) -> np.ndarray:
     """The rows that reach or tie with a query's first ``depth``, in order. Ties go by rank, then by falling id."""
     queries = query_of(pairs)
     sizes = np.bincount(queries)
-    last = np.sort(positions)[np.cumsum(sizes) - sizes + np.minimum(sizes, depth) - 1]
+    last = np.sort(sort_keys)[np.cumsum(sizes) - sizes + np.minimum(sizes, depth) - 1]
     # Comparing ids is the slow part, so only results that can make the cut get that far.
-    near = np.flatnonzero(positions <= last[queries])
-    table = pa.table({"position": positions[near], "id": products.take(product_of(pairs[near]))})
-    keys = [("position", "ascending"), ("id", "descending")]
+    near = np.flatnonzero(sort_keys <= last[queries])
+    table = pa.table({"key": sort_keys[near], "id": products.take(product_of(pairs[near]))})
+    keys = [("key", "ascending"), ("id", "descending")]
     if ranks is not None:
         table = table.append_column("rank", pa.array(ranks[near]))
         keys.insert(1, ("rank", "ascending"))
@@ -157,13 +157,13 @@ def run_names(files: Sequence[File]) -> list[str]:
     names = [file.label or file.plain_name.stem for file in files]
     for stem, count in Counter(names).items():
         if count > 1:
-            places = [place for place, name in enumerate(names) if name == stem]
+            indices = [index for index, name in enumerate(names) if name == stem]
             forms = (
-                [files[place].plain_name.name for place in places],
-                [f"{PurePosixPath(files[place].path).parent.name}/{stem}" for place in places],
-                [f"{stem} #{place + 1}" for place in places],
+                [files[index].plain_name.name for index in indices],
+                [f"{PurePosixPath(files[index].path).parent.name}/{stem}" for index in indices],
+                [f"{stem} #{index + 1}" for index in indices],
             )
             distinct = next((form for form in forms if len(set(form) - set(names)) == count), forms[-1])
-            for place, name in zip(places, distinct, strict=True):
-                names[place] = name
+            for index, name in zip(indices, distinct, strict=True):
+                names[index] = name
     return names

@@ -1,32 +1,27 @@
 """TREC runs and qrels: fields between white space, with no header."""
 
 import gzip
-import io
 import zlib
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.csv as csv
 
 from autorel.data.grades import parse_label
 from autorel.errors import AutorelError
 from autorel.tables.files import FORMATS, File
-from autorel.tables.limits import MAX_ROW, too_long
+from autorel.tables.limits import MAX_FIELD, MAX_ROW, too_long
 
-BLOCK_BYTES = 1 << 22
+BLOCK_CHARACTERS = 1 << 23
 
 
 class Layout(NamedTuple):
+    """A kind of TREC file: its name in messages, its fields, and the one that holds a number."""
+
     title: str
     fields: tuple[str, ...]
     number: str
-
-    @property
-    def kept(self) -> dict[str, pa.DataType]:
-        return {"query_id": pa.string(), "product_id": pa.string(), self.number: pa.float64()}
 
 
 RUN = Layout("a TREC run", ("query_id", "Q0", "product_id", "rank", "score", "name"), "score")
@@ -35,93 +30,63 @@ QRELS = Layout("TREC qrels", ("query_id", "0", "product_id", "label"), "label")
 
 def read_trec(file: File, layout: Layout, encoding: str) -> pa.Table | None:
     """``query_id`` and ``product_id`` as text, and the layout's number as float64; or None if the file is a table."""
+    schema = pa.schema({"query_id": pa.string(), "product_id": pa.string(), layout.number: pa.float64()})
+    options = (
+        csv.ReadOptions(column_names=layout.fields),
+        csv.ParseOptions(delimiter=" ", quote_char=False),
+        csv.ConvertOptions(column_types=schema, include_columns=schema.names, null_values=[]),
+    )
+    tables, lines = [schema.empty_table()], 0
     try:
         if not _is_trec(file, layout, encoding):
             return None
-        with suppress(pa.ArrowInvalid, UnicodeError):
-            table = _read_regular(file, layout, encoding)
-            if not any(column.null_count for column in table.columns):
-                return table
-        return _read_any(file, layout, encoding)
+        with file.open_text(encoding) as stream:
+            while block := (stream.read(BLOCK_CHARACTERS) + stream.readline(MAX_ROW)).encode():
+                tables.append(csv.read_csv(pa.BufferReader(_single_spaced(block)), *options))
+                lines += np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n"))
+    except pa.ArrowInvalid as error:
+        raise _first_fault(file, layout, block, lines) from error
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise AutorelError(f"{file.name} is damaged, or not what its name says: {error}") from error
+    return pa.concat_tables(tables)
 
 
 def _is_trec(file: File, layout: Layout, encoding: str) -> bool:
     """Any file without a table's extension is, and so is a TSV file that starts with a TREC line."""
     if file.format != "tsv":
         return file.format is None
-    fields, number = _first_line(file, encoding).split(), layout.fields.index(layout.number)
+    with file.open_text(encoding) as stream:
+        fields, number = stream.readline(MAX_ROW).split(), layout.fields.index(layout.number)
     return len(fields) == len(layout.fields) and isinstance(parse_label(fields[number]), float)
 
 
-def _first_line(file: File, encoding: str) -> str:
-    with file.open_text(encoding) as stream:
-        return stream.readline(MAX_ROW)
+def _single_spaced(block: bytes) -> bytes:
+    """The lines with one space between fields, which is all that Arrow can parse. Most files need no rewriting."""
+    block = block.replace(b"\t", b" ")
+    is_blank = np.frombuffer(block, np.uint8) <= ord(" ")
+    if is_blank[0] or (is_blank[1:] & is_blank[:-1]).any() or block.endswith(b" "):
+        return b"\n".join(b" ".join(line.split()) for line in block.splitlines()) + b"\n"
+    return block
 
 
-def _read_regular(file: File, layout: Layout, encoding: str) -> pa.Table:
-    """The usual file, with one space or one tab between fields, on all cores."""
-    separator = "\t" if "\t" in _first_line(file, encoding) else " "
-    options = (
-        csv.ReadOptions(column_names=layout.fields, encoding=encoding, block_size=BLOCK_BYTES),
-        csv.ParseOptions(delimiter=separator, quote_char=False),
-        csv.ConvertOptions(
-            column_types=layout.kept, include_columns=list(layout.kept), null_values=[""], strings_can_be_null=True
-        ),
-    )
-    if file.local and not file.gzipped:  # Arrow's threads then never wait for Python.
-        with pa.OSFile(str(file.local)) as native:
-            return csv.read_csv(native, *options)
-    content = pa.BufferOutputStream()
-    with file.open() as stream:
-        while block := stream.read(BLOCK_BYTES):
-            if len(block) == BLOCK_BYTES and b"\n" not in block:
-                raise pa.ArrowInvalid("A line is longer than a block.")  # As Arrow would, but before reading it all.
-            content.write(block)
-    return csv.read_csv(pa.BufferReader(content.getvalue()), *options)
-
-
-def _blocks(stream: IO[str]) -> Iterator[list[str]]:
-    """Some lines at a time. One over the limit is cut short, but stays over it."""
-    while text := stream.read(BLOCK_BYTES):
-        yield io.StringIO(text + stream.readline(MAX_ROW + 1), newline="").readlines()
-
-
-def _read_any(file: File, layout: Layout, encoding: str) -> pa.Table:
-    """Any spacing, and errors that name their line."""
-    tables, done = [pa.schema(layout.kept).empty_table()], 0
-    with file.open_text(encoding) as stream:
-        for block in _blocks(stream):
-            if len(longest := max(block, key=len)) > MAX_ROW:
-                raise too_long(f"{file.name}, line {done + block.index(longest) + 1}")
-            lines = pc.ascii_trim_whitespace(pa.array(block))
-            fields = pc.ascii_split_whitespace(lines.filter(pc.not_equal(lines, "")))
-            if pc.any(pc.not_equal(pc.list_value_length(fields), len(layout.fields))).as_py():
-                raise _first_fault(file, layout, block, done)
-            columns = {name: pc.list_element(fields, layout.fields.index(name)) for name in layout.kept}
-            try:
-                tables.append(pa.table(columns).cast(pa.schema(layout.kept)))
-            except pa.ArrowInvalid as error:
-                raise _first_fault(file, layout, block, done) from error
-            done += len(block)
-    return pa.concat_tables(tables)
-
-
-def _first_fault(file: File, layout: Layout, lines: list[str], before: int) -> AutorelError:
-    for number, line in enumerate(lines, before + 1):
-        fields = line.encode().split()
-        if fields and len(fields) != len(layout.fields):
+def _first_fault(file: File, layout: Layout, block: bytes, lines_before: int) -> AutorelError:
+    """Find the line that Arrow refused, since its own error does not say which."""
+    for number, line in enumerate(block.splitlines(), lines_before + 1):
+        where, fields = f"{file.name}, line {number}", line.split()
+        if len(line) > MAX_FIELD:
+            return too_long(where)
+        if not fields:
+            continue
+        if len(fields) != len(layout.fields):
             return AutorelError(
-                f"{file.name}, line {number}: {len(fields)} fields, but a line of {layout.title} is "
-                f"'{' '.join(layout.fields)}', with no spaces in ids. A table's name ends in {', '.join(FORMATS)}."
+                f"{where}: {len(fields)} fields, but a line of {layout.title} is '{' '.join(layout.fields)}', "
+                f"with no spaces in ids. A table's name ends in {', '.join(FORMATS)}."
             )
-        for value in fields[layout.fields.index(layout.number) :][:1]:
-            try:
-                pa.scalar(value.decode()).cast(pa.float64())
-            except pa.ArrowInvalid:
-                return AutorelError(
-                    f"{file.name}, line {number}: the {layout.number} {value.decode()!r} is not a number. "
-                    "Correct it, or remove the line if it is a header."
-                )
+        try:
+            float(value := fields[layout.fields.index(layout.number)].decode())
+        except ValueError:
+            return AutorelError(
+                f"{where}: the {layout.number} {value!r} is not a number. "
+                "Correct it, or remove the line if it is a header."
+            )
     return AutorelError(f"{file.name} is not {layout.title}.")

@@ -22,12 +22,17 @@ class ExportSettings(JudgementSettings):
         str | None, "`qrels`, `quepid`, `opensearch`, `elasticsearch`, `pairs`, `triplets`, `lightgbm` or `xgboost`."
     ] = None
     output: Annotated[Location | None, "The file to write."] = None
-    min_confidence: Annotated[Share | None, "Leave out less confident grades."] = None
+    min_confidence: Annotated[Share | None, "Leave out a model's grades whose `confidence` is lower than this."] = None
     name: Annotated[str | None, "For `opensearch`: the list's name; by default, the output's."] = None
-    nested_limit: Annotated[Count, "For `opensearch`: the nested objects that one list may hold."] = 10_000
+    nested_limit: Annotated[Count, "For `opensearch`: the server's `index.mapping.nested_objects.limit`."] = 10_000
     index: Annotated[str | None, "For `elasticsearch`: the index that holds the products."] = None
-    check_index: Annotated[bool, "For `elasticsearch`: make the requests fail if `index` is an alias."] = True
+    check_index: Annotated[
+        bool,
+        "For `elasticsearch`: add a script that fails if `index` is an alias. Turn it off if scripts are forbidden.",
+    ] = True
     field: Annotated[str, "For `elasticsearch`: the field that each query matches."] = "title"
     negatives: Annotated[Depth, "For `triplets`: how many negatives each positive gets."] = 1
-    runs: Annotated[Tables, "For `triplets`: rankings that say which negatives are hard."] = None
-    features: Annotated[list[str] | None, "For `lightgbm` and `xgboost`: the numeric columns to learn from."] = None
+    runs: Annotated[Tables, "For `triplets`: rankings, whose top results are the hardest negatives."] = None
+    features: Annotated[
+        list[str] | None, "For `lightgbm` and `xgboost`: numeric columns; by default, three text features."
+    ] = None

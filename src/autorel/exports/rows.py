@@ -8,18 +8,19 @@ import pyarrow as pa
 
 from autorel.console import say
 from autorel.errors import AutorelError
-from autorel.qrels.catalogue import Catalogue, Names, product_of, query_of
+from autorel.qrels.catalogue import Catalogue, product_of, query_of
 from autorel.qrels.grading import Grading
-from autorel.qrels.inputs import PRODUCT, QUERY, Side
+from autorel.qrels.inputs import PRODUCT, QUERY, Entity
 from autorel.qrels.judgements import Judgements
+from autorel.qrels.keys import KeyIndex
 from autorel.qrels.ratings import Ratings
 from autorel.tables.cells import to_numbers
 from autorel.tables.columns import find_column
 from autorel.tables.reading import concatenate
 
 
-class Graded:
-    """``grades`` holds places on the scale, and ``ratings`` the number that each grade is written as."""
+class ExportRows:
+    """``grades`` holds indices into the scale, and ``ratings`` the number that each grade is written as."""
 
     def __init__(
         self,
@@ -31,7 +32,7 @@ class Graded:
     ) -> None:
         self.files, self.catalogue, self.grading = files, catalogue, grading
         self.numbers = np.array(numbers or grading.scale.numbers or range(len(grading.scale)), float)
-        graded = [ratings.places(grading.scale).max(1) >= 0 for ratings in files]
+        graded = [ratings.encode(grading.scale).max(1) >= 0 for ratings in files]
         if min_confidence is not None and not any(ratings.source.holds("confidence") for ratings in files):
             name = files[0].source.file.name
             raise AutorelError(
@@ -64,29 +65,29 @@ class Graded:
         """The input's own columns."""
         return concatenate([ratings.source.table for ratings in self.files]).take(self._rows)
 
-    def _half(self, side: Side) -> tuple[Names, np.ndarray]:
-        if side is QUERY:
+    def _index(self, entity: Entity) -> tuple[KeyIndex, np.ndarray]:
+        if entity is QUERY:
             return self.catalogue.queries, query_of(self.pairs)
         return self.catalogue.products, product_of(self.pairs)
 
-    def keys(self, side: Side) -> list[str]:
+    def keys(self, entity: Entity) -> list[str]:
         """Each row's id, or its text if there are no ids."""
-        names, codes = self._half(side)
-        return names.keys.take(codes).to_pylist()
+        index, codes = self._index(entity)
+        return index.keys.take(codes).to_pylist()
 
-    def ids(self, side: Side, format: str) -> list[str]:
-        if not self._half(side)[0].by_id:
+    def ids(self, entity: Entity, format: str) -> list[str]:
+        if not self._index(entity)[0].by_id:
             raise AutorelError(
-                f"format={format} needs {side.noun} ids, and not every file has a column {side.id!r}. "
-                f"Name yours with columns.{side.id}=NAME."
+                f"format={format} needs {entity.noun} ids, and not every file has a column {entity.id!r}. "
+                f"Name yours with columns.{entity.id}=NAME."
             )
-        return self.keys(side)
+        return self.keys(entity)
 
-    def texts(self, side: Side) -> list[str]:
-        names, codes = self._half(side)
-        texts = names.text(codes) if side is QUERY else self.catalogue.titles(self.pairs)
+    def texts(self, entity: Entity) -> list[str]:
+        index, codes = self._index(entity)
+        texts = index.text(codes) if entity is QUERY else self.catalogue.titles(self.pairs)
         if "" in texts:
-            raise names.no_text(names.shown(codes[texts.index("")]))
+            raise index.no_text(index.shown(codes[texts.index("")]))
         return texts
 
     def text_pairs(self) -> tuple[list[str], list[str]]:
@@ -102,9 +103,9 @@ class Graded:
         return self.ratings.astype(int).tolist()
 
 
-def _confident(ratings: Ratings, least: float | None) -> np.ndarray | bool:
-    """The rows that reach ``least``. People's grades need no confidence."""
-    if least is None:
+def _confident(ratings: Ratings, minimum: float | None) -> np.ndarray | bool:
+    """A mask of the rows whose confidence reaches ``minimum``. People's grades need no confidence."""
+    if minimum is None:
         return True
     name, column = ratings.source.file.name, find_column(ratings.source.table, "confidence")
     by_people = ~ratings.by_model.any(1)
@@ -113,4 +114,4 @@ def _confident(ratings: Ratings, least: float | None) -> np.ndarray | bool:
             raise AutorelError(f"{name} has a model's grades and no column 'confidence'. Leave out min_confidence.")
         return True
     confidence = to_numbers(column, f"{name}: the column 'confidence'")
-    return (confidence >= least) | (by_people & np.isnan(confidence))
+    return (confidence >= minimum) | (by_people & np.isnan(confidence))

@@ -1,0 +1,106 @@
+"""A table's label columns as grades, and the median of a pair's several ratings."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from autorel.console import say
+from autorel.data.grades import Scale, parse_label
+from autorel.tables.cells import texts
+from autorel.tables.columns import find_column
+from autorel.tables.text import fold
+
+HUMAN = "human"
+"""The ``stage`` of a grade that ``annotate`` copied from people's labels."""
+
+
+class RatingColumns:
+    """The label columns of one table, without the labels in ``ignore``.
+
+    ``labels`` has the distinct labels as written, and ``codes`` is a (rows, raters) array of indices into it.
+    ``by_model`` has the same shape, and marks the grades that a model gave.
+    """
+
+    def __init__(self, table: pa.Table, names: Sequence[str], ignore: Sequence[str], origin: str) -> None:
+        self.origin = origin
+        self.labels: list[str] = []
+        codes = []
+        for name in names:
+            encoded = _encodable(find_column(table, name)).dictionary_encode(null_encoding="encode")
+            codes.append(encoded.indices.to_numpy() + len(self.labels))
+            self.labels += texts(encoded.dictionary)
+        self.codes = np.column_stack(codes)
+        self.by_model = _graded_by_model(table, names)
+        ignored = {parse_label(label) for label in ignore}
+        for label, count in self.spellings.items():
+            if parse_label(label) in ignored:
+                say(f"Left out {count:,} ratings of {label!r}.")
+        self.labels = ["" if parse_label(label) in ignored else label for label in self.labels]
+
+    @property
+    def spellings(self) -> Counter[str]:
+        """How often each label occurs, as it is written."""
+        counts = Counter[str]()
+        for label, count in zip(self.labels, np.bincount(self.codes.ravel()).tolist(), strict=True):
+            if label.strip():
+                counts[label.strip()] += count
+        return counts
+
+    def encode(self, scale: Scale) -> np.ndarray:
+        """A (rows, raters) array of indices into the scale, with -1 where there is no grade."""
+
+        def first_row(code: int) -> str:
+            return f"{self.origin}, row {np.argmax((self.codes == code).any(1)) + 1}"
+
+        return scale.encode(self.labels, first_row)[self.codes]
+
+
+def _encodable(column: pa.ChunkedArray) -> pa.Array:
+    if pa.types.is_floating(column.type) or column.type in (pa.string(), pa.int64()):
+        return column.combine_chunks()
+    return pa.array(texts(column), pa.string())
+
+
+def _graded_by_model(table: pa.Table, names: Sequence[str]) -> np.ndarray:
+    """A (rows, label columns) mask of a model's grades: the ``grade`` of ``annotate``'s output, unless stage=human."""
+    mask = np.zeros((len(table), len(names)), bool)
+    is_grade = np.array([fold(name) == "grade" for name in names])
+    source = find_column(table, "stage")
+    source = find_column(table, "confidence") if source is None else source
+    if is_grade.any() and source is not None:
+        # The cell is empty in the rows of a people's file that was read together with annotate's output.
+        cells = pc.utf8_lower(pc.utf8_trim_whitespace(source.cast(pa.string()).fill_null("")))
+        mask[:, is_grade] = ~pc.is_in(cells, pa.array(["", HUMAN])).to_numpy()[:, None]
+    return mask
+
+
+def median_ratings(pairs: np.ndarray, grades: np.ndarray, by_model: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Find each pair's median rating, the lower on a tie. A model's ratings count only where no person gave one.
+
+    The arguments have an entry for each rating, and ``pairs`` holds any integers that identify them. Returns the
+    indices of the ratings that count, sorted by pair and then by grade, and the index of each pair's median.
+    """
+    counted = np.flatnonzero(~by_model | ~np.isin(pairs, pairs[~by_model]) if by_model.any() else ~by_model)
+    counted = counted[np.lexsort((grades[counted], pairs[counted]))]
+    starts = np.flatnonzero(np.diff(pairs[counted], prepend=-1))
+    return counted, counted[starts + (np.diff(starts, append=len(counted)) - 1) // 2]
+
+
+def merge_ratings(
+    keys: Sequence[object], ratings: np.ndarray, grades: int, by_model: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Merge the (rows, raters) ``ratings`` of rows with equal keys, by ``median_ratings``.
+
+    Returns, for each pair that has a rating: its first row, its label, and its (K,) count of each grade.
+    """
+    first_rows: dict[object, int] = {}
+    owners = np.array([first_rows.setdefault(key, row) for row, key in enumerate(keys)], dtype=np.int64)
+    rated = ratings >= 0
+    pairs, given = owners[np.nonzero(rated)[0]], ratings[rated]
+    counted, medians = median_ratings(pairs, given, np.zeros(len(pairs), bool) if by_model is None else by_model[rated])
+    votes = np.zeros((len(medians), grades), dtype=np.int32)
+    np.add.at(votes, (np.searchsorted(pairs[medians], pairs[counted]), given[counted]), 1)
+    return pairs[medians], given[medians], votes
