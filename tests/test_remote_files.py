@@ -168,15 +168,12 @@ def test_ctrl_c_during_an_upload_leaves_no_half_object(seaweedfs, proxy):
     assert objects(seaweedfs, "shop/stopped") in ({}, {"out.csv": THREE_PARTS})
 
 
-@pytest.mark.parametrize("renames", [True, False])
-def test_azure_gets_the_file_whether_or_not_it_can_rename(tmp_path, monkeypatch, renames):
+def test_azure_gets_the_file_without_renaming(tmp_path, monkeypatch):
     class Container(ArrowFSWrapper):
         protocol = "abfs"
 
         def mv(self, old, new):
-            if not renames:
-                raise NotImplementedError
-            super().mv(old, new)
+            raise NotImplementedError
 
     (tmp_path / "shop").mkdir()
     store = Container(pyarrow.fs.SubTreeFileSystem(str(tmp_path), pyarrow.fs.LocalFileSystem()))

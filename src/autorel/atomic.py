@@ -20,7 +20,7 @@ def flush(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path, scratch: Path | None = None) -> Iterator[Path]:
-    """Yield a temporary path that takes the place of ``path`` if the block ends well.
+    """Yield a temporary path that takes the place of ``path`` if the block raises no error.
 
     ``scratch`` is a folder on the same file system for the temporary file; by default, that of ``path``.
     """

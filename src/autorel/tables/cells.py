@@ -1,4 +1,4 @@
-"""One Arrow type for a column of JSON or spreadsheet cells, chosen so that no value changes."""
+"""Converting between Python values, Arrow columns and numbers, without changing any value."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -33,6 +33,7 @@ TYPES = {
 
 
 def kind(value: Any) -> object:
+    """A value's type. An integer that a float cannot hold is "long", or "huge" if int64 cannot hold it either."""
     if type(value) is int and abs(value) > EXACT_IN_A_FLOAT:
         return "long" if abs(value) < 2**63 else "huge"
     return type(value)
@@ -86,7 +87,7 @@ def _in_plain_notation(column: pa.Array, source: str) -> pa.Array:
         shown = " and ".join(repr(text[:40]) for text in dict.fromkeys(misfits.values()) if text)
         raise AutorelError(f"{source} must hold numbers, all written one way, and it has {shown}.")
     if not any(misfits.values()):
-        # A point is decimal, except that no program writes both 30 and 1.000 unless it groups thousands.
+        # Both notations fit. A point is then a decimal point, unless the column mixes forms such as 30 and 1.000.
         unclear = first(",") or (first(r"^[+-]?[1-9]\d*$") and first(r"\.\d\d0$"))
         if unclear:
             raise AutorelError(

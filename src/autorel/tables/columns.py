@@ -10,7 +10,7 @@ from autorel.tables.cells import texts
 from autorel.tables.text import clean, fold
 
 Needs = Sequence[Mapping[str, str]]
-"""What a table must have: for each need, the names that would meet it, each with the key that renames it."""
+"""The columns that a table must have. Each entry maps a column's accepted names to the setting that changes them."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def add_columns(table: pa.Table, new: Mapping[str, pa.Array | pa.ChunkedArray]) 
 
 
 def names_beside(own: Sequence[str], new: Sequence[str]) -> list[str]:
-    """The names that a table's own columns take when the ``new`` ones join them."""
+    """A table's column names, with ``input_`` before those that clash with the ``new`` ones."""
     taken = set(map(fold, [*own, *new]))
     names = []
     for name in own:

@@ -1,5 +1,6 @@
 """Finding and opening files, on a local disk or any file system that PyArrow or fsspec knows."""
 
+import codecs
 import hashlib
 import io
 import os
@@ -7,9 +8,9 @@ import posixpath
 import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 from urllib.parse import quote
@@ -31,20 +32,19 @@ FORMATS = {
     ".pq": "parquet",
     ".xlsx": "xlsx",
 }
-UPLOAD_BLOCK = 100 << 20
 ARROW_SCHEMES = ("s3://", "gs://", "gcs://", "hdfs://", "abfs://", "abfss://")
 URL = re.compile(r"(?P<host>\w+://[^/?]*)(?P<key>.*?)(?P<options>\?\w+=.*)?", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class File:
-    """A file's place, with the name by which the user knows it."""
+    """A path on an fsspec file system, with the name that the user gave for it."""
 
     system: Any
     path: str
     name: str
     label: str = ""
-    """What the caller of a Python function called it, if they gave a dict."""
+    """The file's key, if a Python caller gave a dict of tables."""
 
     @classmethod
     def at(cls, name: str) -> "File":
@@ -85,63 +85,30 @@ class File:
 
     @contextmanager
     def open_text(self, encoding: str) -> Iterator[IO[str]]:
-        """Open as text, turning a byte that is not in ``encoding`` into an error that names its line."""
-        with self._decoded(encoding, "strict") as stream:
-            try:
-                yield stream
-            except UnicodeError as error:
-                with self._decoded(encoding, "replace") as lenient:
-                    line = _first_undecoded_line(lenient)
-                raise AutorelError(
-                    f"{self.name}, line {line}: the text is not {encoding}. "
-                    "Name the file's encoding, such as encoding=cp1252 or encoding=utf-16."
-                ) from error
-
-    def _decoded(self, encoding: str, errors: str) -> IO[str]:
-        # utf-8-sig drops a byte order mark, which would otherwise stick to the first column's name.
-        codec = "utf-8-sig" if encoding.lower().replace("-", "").replace("_", "") == "utf8" else encoding
+        """Open as text. A byte that is not in ``encoding`` raises an error that names its line."""
         try:
-            return io.TextIOWrapper(self.open(), codec, errors, newline="")
+            # utf-8-sig drops a byte order mark, which would otherwise stick to the first column's name.
+            codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
         except LookupError as error:
             raise AutorelError(f"encoding={encoding} is not an encoding. Try utf-8, cp1252 or utf-16.") from error
-
-    def upload(self, source: Path) -> None:
-        """Send a local file to this remote place, which never holds a part of it."""
-        from pyarrow.fs import FileSystem
-
-        arrow = store if isinstance(store := getattr(self.system, "fs", None), FileSystem) else None
-
-        def send(path: str) -> None:
-            if arrow is None:
-                self.system.put_file(str(source), path)
-            else:
-                # PyArrow publishes a stream that is dropped half-written, and Ctrl-C stops only the main thread.
-                with ThreadPoolExecutor(1) as pool:
-                    pool.submit(_send, source, arrow, path).result()
-
-        # These show an object only once it is whole. Renaming there is a copy, which S3 limits to 5 GB.
-        if self.system.protocol in ("s3", "gcs"):
-            send(self.path)
-            return
-        partial = self.beside().path
         try:
-            send(partial)
-            try:
-                self.system.mv(partial, self.path)
-            except NotImplementedError:
-                if arrow is None:
-                    raise
-                arrow.copy_file(partial, self.path)  # Azure renames only in accounts with a hierarchical namespace.
-        finally:
-            with suppress(OSError):
-                self.system.rm_file(partial)
+            with io.TextIOWrapper(self.open(), codec, newline="") as stream:
+                yield stream
+        except UnicodeError as error:
+            with io.TextIOWrapper(self.open(), codec, "replace") as stream:
+                pieces = iter(lambda: stream.readline(1 << 20), "")  # One line can be the whole of a large file.
+                line = 1 + sum(piece[-1] == "\n" for piece in takewhile(lambda piece: "\ufffd" not in piece, pieces))
+            raise AutorelError(
+                f"{self.name}, line {line}: the text is not {encoding}. "
+                "Name the file's encoding, such as encoding=cp1252 or encoding=utf-16."
+            ) from error
 
     def beside(self) -> "File":
         """A new, hidden file in the same folder."""
         return replace(self, path=posixpath.join(posixpath.dirname(self.path), f".{secrets.token_hex(6)}.partial"))
 
     def stamp(self) -> tuple[object, object]:
-        """Changes when the file does."""
+        """The size and modification time, to notice that the file has changed."""
         info = self.system.info(self.path)
         return info["size"], info.get("mtime")
 
@@ -153,34 +120,15 @@ class File:
         return digest.hexdigest()
 
 
-def _first_undecoded_line(stream: IO[str]) -> int:
-    line = 1
-    while piece := stream.readline(1 << 20):  # One line can be the whole of a large file.
-        if "\ufffd" in piece:
-            break
-        line += piece.endswith(("\n", "\r"))
-    return line
-
-
 def _arrow_place(name: str) -> tuple[Any, str]:
     from fsspec.implementations.arrow import ArrowFSWrapper
     from pyarrow.fs import FileSystem
 
     url = URL.fullmatch(name)
     assert url
-    # PyArrow reads a URI, where a space is an error and %20 is a space. A key means what was typed.
+    # PyArrow reads a URI, where a space is an error and %20 is a space. Quoting keeps the key as typed.
     system, path = FileSystem.from_uri(url["host"] + quote(url["key"]) + (url["options"] or ""))
     return ArrowFSWrapper(system), path
-
-
-def _send(source: Path, system: Any, path: str) -> None:
-    """Upload with a PyArrow file system. Its own ``copy_files`` reports success when S3 refuses a part."""
-    from pyarrow import memory_map
-
-    with memory_map(str(source)) as content, system.open_output_stream(path, compression=None) as stream:
-        while block := content.read_buffer(UPLOAD_BLOCK):
-            stream.write(block)
-            stream.flush()  # Or the whole file would wait in memory for its turn.
 
 
 @dataclass(frozen=True, eq=False)
@@ -213,7 +161,7 @@ def find_files(tables: Any, key: str = "table") -> list[File]:
         return _expand(File.at(os.fspath(tables)))
     if tables is None or isinstance(tables, File):
         return [tables] if tables else []
-    return [Frame(None, key, f"The data frame {key}", key, as_arrow(tables))]
+    return [Frame(None, key, f"The data frame {key}", key, as_arrow(tables, name=key))]
 
 
 def _expand(place: File) -> list[File]:
@@ -222,7 +170,7 @@ def _expand(place: File) -> list[File]:
         return [place]
     if system.isdir(place.path):
         inside = {path: PurePosixPath(path).relative_to(place.path) for path in system.find(place.path)}
-        # Hidden files, Spark's _SUCCESS and Excel's ~$ locks are no one's data.
+        # Hidden files, Spark's _SUCCESS and Excel's ~$ locks are not data.
         visible = [path for path, rest in inside.items() if not any(p.startswith((".", "_", "~$")) for p in rest.parts)]
         files = [file for path in sorted(visible) if (file := File(system, path, path)).format]
         if not files:

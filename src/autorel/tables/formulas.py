@@ -1,7 +1,7 @@
-"""Keeping text in CSV and TSV files from running as a spreadsheet formula, in a way that can be undone.
+"""A reversible guard that stops a spreadsheet from running text in a CSV or TSV file as a formula.
 
-An apostrophe goes before each formula. A row that needed one is written with every field in quotes, under a header
-that has only the quotes it needs. That tells the guard's apostrophes from the user's, and other CSV readers ignore it.
+An apostrophe goes before each formula. A guarded row has every field in quotes, while the header has only the quotes
+it needs. From this quoting, which other CSV readers ignore, autorel can tell its own apostrophes from the user's.
 """
 
 import csv
@@ -55,15 +55,15 @@ class GuardingWriter:
 
 
 def may_be_guarded(header: Sequence[str], line: str, separator: str) -> bool:
-    """Whether ``GuardingWriter`` could have written this header. Programs that quote all text quote theirs."""
-    return line.rstrip("\r\n") == _line(header, separator, csv.QUOTE_MINIMAL) or any(map(GUARDED.search, header))
+    """Whether ``GuardingWriter`` could have written this header. A program that quotes all text could not."""
+    return line == _line(header, separator, csv.QUOTE_MINIMAL) or any(map(GUARDED.search, header))
 
 
 def restored(fields: list[str], line: str, separator: str) -> list[str]:
     """The fields without their guards, if ``line`` is a row that ``GuardingWriter`` guarded."""
     if line.startswith('"') and "'" in line:
         quoted = _line(fields, separator, csv.QUOTE_ALL)
-        if line.rstrip("\r\n") == quoted != _line(fields, separator, csv.QUOTE_MINIMAL):
+        if line == quoted != _line(fields, separator, csv.QUOTE_MINIMAL):
             return [GUARDED.sub("", field) for field in fields]
     return fields
 

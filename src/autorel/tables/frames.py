@@ -1,5 +1,6 @@
-"""Lists, and pandas, Polars and Arrow tables, as Python callers hand them over."""
+"""Converting lists and pandas, Polars and Arrow tables to and from Arrow."""
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,10 +11,9 @@ from autorel.tables.columns import add_columns, names_beside
 from autorel.tables.text import as_text, clean, fold
 
 
-def _library(table: Any) -> str:
-    return next(
-        (name for kind in type(table).__mro__ if (name := kind.__module__.split(".")[0]) in ("pandas", "polars")), ""
-    )
+def _is_from(library: str, table: Any) -> bool:
+    """Whether this is a data frame of pandas or Polars, found without importing either."""
+    return library in sys.modules and isinstance(table, sys.modules[library].DataFrame)
 
 
 def as_texts(values: Iterable[Any]) -> list[str]:
@@ -22,38 +22,44 @@ def as_texts(values: Iterable[Any]) -> list[str]:
     return [clean(value if type(value) is str else as_text(value)) for value in values]
 
 
-def as_arrow(table: Any, only: Sequence[str] | None = None) -> pa.Table:
-    """A table in Arrow's form. Of a pandas table, whose columns are slow to convert, ``only`` these are taken."""
-    if _library(table) == "pandas" and hasattr(table, "columns"):
-        wanted = None if only is None else set(map(fold, only))
-        taken = [(str(name), column) for name, column in table.items() if wanted is None or fold(str(name)) in wanted]
-        return pa.table([_from_pandas(column) for _, column in taken], [name for name, _ in taken])
+def as_arrow(table: Any, only: Sequence[str] | None = None, name: str = "The table") -> pa.Table:
+    """A data frame as an Arrow table. ``only`` limits the columns taken from pandas, which are slow to convert."""
+    # An input is read more than once. A stream would be empty the second time, and a query could reorder its rows.
+    if isinstance(table, pa.RecordBatchReader) or hasattr(type(table), "collect"):
+        raise AutorelError(f"{name} is a lazy frame or a stream. Call its collect() or read_all() first.")
     try:
-        table = pa.table(table)
-        # Polars gives string views, which few of Arrow's functions take.
-        return table.cast(
-            pa.schema(f.with_type(pa.large_string()) if f.type == pa.string_view() else f for f in table.schema)
-        )
+        if _is_from("pandas", table):
+            levels = [level for level in table.index.names if level is not None and level not in table.columns]
+            columns = [*((level, table.index.get_level_values(level)) for level in levels), *table.items()]
+            columns = [each for each in columns if only is None or fold(str(each[0])) in map(fold, only)]
+            table = pa.table([_from_pandas(values) for _, values in columns], [str(key) for key, _ in columns])
+        table = table.to_arrow() if _is_from("polars", table) else pa.table(table)
+        return pa.table(list(map(_plain, table.columns)), table.column_names)
     except (TypeError, ValueError) as error:
-        raise AutorelError(
-            "Give a pandas, Polars or Arrow table, or a list of queries and a list of titles."
-        ) from error
+        raise AutorelError(f"{name} must be a pandas, Polars or Arrow table: {error}") from error
+
+
+def _plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Decode categoricals and string views, which few of Arrow's functions take."""
+    if pa.types.is_dictionary(column.type):
+        column = pa.chunked_array([pa.array(column.to_pylist(), column.type.value_type)])
+    return column.cast(pa.large_string()) if column.type == pa.string_view() else column
 
 
 def _from_pandas(column: Any) -> pa.Array:
     try:
         return pa.array(column, from_pandas=True)
-    except (pa.ArrowException, OverflowError):  # It mixes types, such as the ids 7 and "A7".
+    except (pa.ArrowException, OverflowError, TypeError):  # It mixes types, such as the ids 7 and "A7".
         return pa.array(list(map(as_text, column)), pa.string())
 
 
 def with_columns(table: Any, new: Mapping[str, pa.Array | pa.ChunkedArray]) -> Any:
     """A copy of the table, of the same kind, with columns added."""
-    if not (library := _library(table)):
+    if not (_is_from("pandas", table) or _is_from("polars", table)):
         return add_columns(pa.table(table), new)
     own = list(table.columns)
     names = names_beside(list(map(str, own)), list(new))
     renamed = {old: name for old, name in zip(own, names, strict=True) if str(old) != name}
-    if library == "polars":
+    if _is_from("polars", table):
         return table.rename(renamed).hstack(type(table)(pa.table(new)))
     return table.rename(columns=renamed).assign(**pa.table(new).to_pandas().set_axis(table.index))

@@ -2,6 +2,7 @@
 
 from autorel.errors import AutorelError
 
+HEADER_WITHIN = 50
 MAX_FIELD = 1_000_000
 MAX_ROW = 4_000_000
 MAX_COLUMNS = 100_000

@@ -1,4 +1,4 @@
-"""Tables from files, in batches, with every value as the user saved it."""
+"""Reading tables in batches, with every value as the user saved it."""
 
 import gzip
 import zlib
@@ -14,9 +14,8 @@ import pyarrow.parquet as pq
 from autorel.errors import AutorelError
 from autorel.tables import cells, delimited
 from autorel.tables.columns import Needs, has_columns, require_columns
-from autorel.tables.delimited import HEADER_WITHIN
 from autorel.tables.files import FORMATS, File, Frame, find_files
-from autorel.tables.limits import MAX_FIELD, check_width, is_too_sparse, too_long
+from autorel.tables.limits import HEADER_WITHIN, MAX_FIELD, check_width, is_too_sparse, too_long
 from autorel.tables.records import json_records
 from autorel.tables.text import as_text, fold
 from autorel.tables.workbooks import visible_sheets
@@ -88,7 +87,7 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
 
 
 def _keys(names: Sequence[str]) -> Iterator[str]:
-    """A key for each column, which tells apart those of one name by their order."""
+    """A unique key for each column. Columns of the same name are numbered in order."""
     seen: Counter[str] = Counter()
     for name in map(fold, names):
         seen[name] += 1
@@ -101,9 +100,13 @@ def _chunks(items: Iterator[Any]) -> Iterator[list[Any]]:
         yield chunk
 
 
+def _slices(table: pa.Table) -> Iterator[pa.Table]:
+    return (table.slice(start, BATCH_ROWS) for start in range(0, max(len(table), 1), BATCH_ROWS))
+
+
 def _parquet(file: File, needs: Needs, encoding: str, keep_empty: bool) -> Iterator[pa.Table]:
     if isinstance(file, Frame):
-        yield from (file.table.slice(start, BATCH_ROWS) for start in range(0, max(len(file.table), 1), BATCH_ROWS))
+        yield from _slices(file.table)
         return
     with file.open() as stream:
         parquet = pq.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20)
@@ -134,8 +137,7 @@ def _json(file: File, needs: Needs, encoding: str, keep_empty: bool) -> Iterator
 def _csv(file: File, needs: Needs, encoding: str, keep_empty: bool) -> Iterator[pa.Table]:
     header, rows = _under_header(delimited.records(file, encoding, needs), needs, file, keep_empty)
     for chunk in _chunks(_of_width(rows, len(header), file)):
-        columns = zip(*chunk, strict=True) if chunk else [()] * len(header)
-        yield pa.table([pa.array(column, pa.string()) for column in columns], names=header)
+        yield pa.table([pa.array([row[i] for row in chunk], pa.string()) for i in range(len(header))], header)
 
 
 def _of_width(rows: Rows, width: int, file: File) -> Iterator[Sequence[str]]:
@@ -145,7 +147,7 @@ def _of_width(rows: Rows, width: int, file: File) -> Iterator[Sequence[str]]:
                 f"{file.name}, line {line}: {len(fields)} fields, but the header has {width}. "
                 "Put quotes around a text that holds the separator, and remove lines that are not rows."
             )
-        yield fields[:width]
+        yield fields
 
 
 def _xlsx(file: File, needs: Needs, encoding: str, keep_empty: bool) -> Iterator[pa.Table]:
@@ -157,20 +159,17 @@ def _xlsx(file: File, needs: Needs, encoding: str, keep_empty: bool) -> Iterator
         values = [None if v == "" else int(v) if type(v) is float and v.is_integer() else v for v in column]
         arrays.append(cells.to_array(values, cells.common_type(map(cells.kind, values), pa.string())))
     table = pa.table(arrays, names=header)
-    table = table.select([i for i, name in enumerate(header) if name or table[i].null_count < len(table)])
-    for start in range(0, max(len(table), 1), BATCH_ROWS):
-        yield table.slice(start, BATCH_ROWS)
+    return _slices(table.select([i for i, name in enumerate(header) if name or table[i].null_count < len(table)]))
 
 
 def _sheet(file: File, needs: Needs) -> list[list[Any]]:
-    """The one visible sheet that has the needed columns."""
+    """The one visible sheet that has the needed columns, or else the fullest, whose columns the error will list."""
     sheets = visible_sheets(file)
     fitting = [name for name, rows in sheets.items() if any(_is_header(row, needs) for row in rows[:HEADER_WITHIN])]
     if len(fitting) > 1:
         raise AutorelError(f"{file.name}: the sheets {', '.join(fitting)} all hold pairs. Save each as its own file.")
-    return (
-        sheets[fitting[0]] if fitting else max(sheets.values(), key=lambda rows: sum(map(_is_filled, rows)), default=[])
-    )
+    fullest = max(sheets.values(), key=lambda rows: sum(map(_is_filled, rows[:HEADER_WITHIN])), default=[])
+    return sheets[fitting[0]] if fitting else fullest
 
 
 def _is_header(row: Sequence[Any], needs: Needs) -> bool:
@@ -182,7 +181,7 @@ def _is_filled(row: Sequence[Any]) -> bool:
 
 
 def _under_header(rows: Rows, needs: Needs, file: File, keep_empty: bool) -> tuple[list[str], Rows]:
-    """Leave out any title, which a spreadsheet pads until only the names tell it from the header."""
+    """The header, which is the first row with the needed columns, and the rows below it. A title above is skipped."""
     fullest: list[str] = []
     for _, row in islice((each for each in rows if _is_filled(each[1])), HEADER_WITHIN):
         check_width(len(row), file.name)
@@ -195,6 +194,7 @@ def _under_header(rows: Rows, needs: Needs, file: File, keep_empty: bool) -> tup
 
 
 def _body(rows: Rows, width: int, keep_empty: bool) -> Rows:
+    """The rows that hold something. With ``keep_empty``, also the rows of empty cells above the last of them."""
     empty = 0
     for line, row in rows:
         if _is_filled(row):

@@ -1,4 +1,4 @@
-"""The form of a text that models see, and keys made from it."""
+"""Text normalisation, and hashes of queries and pairs."""
 
 import hashlib
 import json
@@ -32,7 +32,7 @@ def as_text(value: object) -> str:
 
 
 def pair_key(query: str, title: str) -> bytes:
-    """Sixteen bytes that stand for a pair of cleaned texts, which hold no line breaks."""
+    """A 16-byte hash of a cleaned query and title."""
     return hashlib.blake2b(f"{query}\n{title}".encode(), digest_size=16).digest()
 
 
@@ -44,5 +44,5 @@ def query_hashes(queries: Iterable[str]) -> np.ndarray:
 
 
 def query_groups(queries: Iterable[str]) -> np.ndarray:
-    """Number the queries from 0, in an order that owes nothing to the rows' order."""
+    """Number the queries from 0, by their hashes, so that the order of the rows does not matter."""
     return np.unique(query_hashes(queries), return_inverse=True)[1]

@@ -1,6 +1,5 @@
-"""Tables to files. The extension picks the format, and the file appears only when it is whole."""
+"""Writing tables to files. The extension picks the format, and the file appears only when it is whole."""
 
-import csv
 import gzip
 import io
 import math
@@ -8,10 +7,10 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import date, datetime
-from itertools import chain
 from pathlib import Path
 from typing import IO, Any, cast
 
+import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -23,8 +22,9 @@ from autorel.tables.formulas import GuardingWriter
 from autorel.tables.limits import MAX_SHEET_CELL, MAX_SHEET_COLUMNS, MAX_SHEET_ROWS
 from autorel.tables.reading import first_longer_than
 from autorel.tables.text import as_text
+from autorel.tables.uploads import upload
 
-SHEET_DIGITS = 10**15
+MAX_SHEET_NUMBER = 10**15  # A spreadsheet keeps 15 digits, so larger numbers are written as text.
 
 
 def write_table(table: pa.Table, output: str | Path, *, guard: bool = False) -> int:
@@ -38,7 +38,7 @@ def write_batches(
 
     With ``guard``, no cell of a CSV or TSV file runs in a spreadsheet. Returns the number of cells guarded.
     """
-    format, guards = output_format(output), 0
+    format = output_format(output)
     check_fits(schema.empty_table(), 0, output)
     with creating(output, scratch) as stream:
         if format == "parquet":
@@ -47,14 +47,11 @@ def write_batches(
                     writer.write_table(table)
         elif format == "xlsx":
             _xlsx(tables, schema, stream, output)
+        elif format in ("json", "jsonl"):
+            _json(tables, schema, stream, as_array=format == "json")
         else:
-            text = io.TextIOWrapper(stream, "utf-8", newline="")
-            if format in ("csv", "tsv"):
-                guards = _delimited(tables, schema, text, "," if format == "csv" else "\t", guard)
-            else:
-                _json(tables, text, as_array=format == "json")
-            text.detach()
-    return guards
+            return _delimited(tables, schema, stream, "," if format == "csv" else "\t", guard)
+    return 0
 
 
 def check_writable(output: str | Path) -> None:
@@ -105,7 +102,7 @@ def check_fits(table: pa.Table, rows_before: int, output: str) -> None:
 
 @contextmanager
 def creating(output: str, scratch: Path | None = None) -> Iterator[IO[bytes]]:
-    """Open a stream whose bytes take the name ``output`` only if the block ends well."""
+    """Open a stream whose bytes take the name ``output`` only if the block raises no error."""
     file = File.at(output)
     with _staged(file, scratch) as path, path.open("wb") as stream:
         if file.gzipped:
@@ -123,7 +120,7 @@ def _staged(file: File, scratch: Path | None) -> Iterator[Path]:
         return
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         yield Path(folder, "output")
-        file.upload(Path(folder, "output"))
+        upload(Path(folder, "output"), file)
 
 
 def _rows(tables: Iterable[pa.Table]) -> Iterator[tuple[Any, ...]]:
@@ -135,32 +132,26 @@ def _flat(value: Any) -> Any:
     return as_text(value) if isinstance(value, list | dict) else value
 
 
-def _delimited(tables: Iterable[pa.Table], schema: pa.Schema, text: IO[str], separator: str, guard: bool) -> int:
+def _delimited(tables: Iterable[pa.Table], schema: pa.Schema, stream: IO[bytes], separator: str, guard: bool) -> int:
     nested = any(pa.types.is_nested(kind) or kind == pa.json_() for kind in schema.types)
     rows = (tuple(map(_flat, row)) for row in _rows(tables)) if nested else _rows(tables)
-    if not guard:
-        csv.writer(text, delimiter=separator).writerows(chain([schema.names], rows))
-        return 0
-    writer = GuardingWriter(text, separator)
-    writer.write_header(schema.names)
-    for row in rows:
-        writer.write_row(row)
+    with io.TextIOWrapper(stream, "utf-8", newline="") as text:
+        writer = GuardingWriter(text, separator)
+        (writer.write_header if guard else writer.plain.writerow)(schema.names)
+        for row in rows:
+            (writer.write_row if guard else writer.plain.writerow)(row)
     return writer.count
 
 
-def _json(tables: Iterable[pa.Table], text: IO[str], as_array: bool) -> None:
-    import msgspec
-
-    encode = msgspec.json.Encoder(enc_hook=str).encode
-    text.write("[" if as_array else "")
-    separator = "\n"
-    for table in tables:
-        names = table.column_names
-        for row in _rows([table]):
-            record = encode(dict(zip(names, row, strict=True))).decode()
-            text.write(separator + record if as_array else record + "\n")
-            separator = ",\n"
-    text.write("\n]\n" if as_array else "")
+def _json(tables: Iterable[pa.Table], schema: pa.Schema, stream: IO[bytes], as_array: bool) -> None:
+    encode, names = msgspec.json.Encoder(enc_hook=str).encode, schema.names
+    records = (encode(dict(zip(names, row, strict=True))) for row in _rows(tables))
+    if as_array:
+        stream.write(b"[")
+        stream.writelines((b",\n" if number else b"\n") + record for number, record in enumerate(records))
+        stream.write(b"\n]\n")
+    else:
+        stream.writelines(record + b"\n" for record in records)
 
 
 def _xlsx(tables: Iterable[pa.Table], schema: pa.Schema, stream: IO[bytes], output: str) -> None:
@@ -177,7 +168,7 @@ def _xlsx(tables: Iterable[pa.Table], schema: pa.Schema, stream: IO[bytes], outp
         def write(row: int, column: int, value: Any) -> None:
             if type(value) is bool:
                 sheet.write_boolean(row, column, value)
-            elif type(value) in (int, float) and math.isfinite(value) and abs(value) < SHEET_DIGITS:
+            elif type(value) in (int, float) and math.isfinite(value) and abs(value) < MAX_SHEET_NUMBER:
                 sheet.write_number(row, column, value)
             elif type(value) in dates and getattr(value, "tzinfo", None) is None and value.year > 1900:
                 sheet.write_datetime(row, column, value, date_formats[type(value)])
