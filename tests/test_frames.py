@@ -14,6 +14,7 @@ TEXTS = ["query", "title"]
 CLEAN = pd.DataFrame(
     {
         "query": [f"oak desk {row // 4}" for row in range(24)],
+        "query_id": [row // 4 for row in range(24)],
         "product_id": range(100, 124),
         "title": [f"Desk {row}" for row in range(24)],
         "label": [row * 7 % 3 for row in range(24)],
@@ -80,9 +81,9 @@ def test_an_id_that_is_nan_is_missing():
     frame = CLEAN.astype({"product_id": float})
     frame.loc[0, "product_id"] = float("nan")
     frame.astype({"product_id": "Int64"}).to_csv("file.csv", index=False)
-    expected = package.compare({"run": "file.csv"}, "file.csv")
-    for table in (frame, pl.from_pandas(frame, nan_to_null=False)):
-        assert package.compare({"run": table}, table) == expected
+    for table in ("file.csv", frame, pl.from_pandas(frame, nan_to_null=False)):
+        with pytest.raises(package.AutorelError, match="row 1 has no product_id"):
+            package.compare({"run": table}, CLEAN)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +93,7 @@ def test_an_id_that_is_nan_is_missing():
         (pa.table(CLEAN).to_reader(), r"read_all\(\)"),
         (CLEAN["query"], "must be a pandas, Polars or Arrow table"),
         (pd.concat([CLEAN, CLEAN["query"]], axis=1), "2 columns are called 'query'"),
-        (CLEAN.set_axis(range(5), axis=1), "no column 'query'"),
+        (CLEAN.set_axis(range(6), axis=1), "it has '0', '1'"),
     ],
     ids=["lazy", "stream", "series", "repeated name", "numbered columns"],
 )

@@ -11,7 +11,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from autorel import AutorelError
-from autorel.settings.values import text_value
+from autorel.settings.values import parse_value
+from autorel.tables import delimited
 from autorel.tables.cells import to_numbers
 from autorel.tables.columns import Columns
 from autorel.tables.files import File
@@ -42,6 +43,16 @@ def read(content, name="pairs.csv", encoding="utf-8"):
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(content):
     assert Columns().pairs(read(content)) == PAIRS
+
+
+def test_rows_read_the_same_wherever_a_block_of_text_ends(monkeypatch):
+    titles = ["a", '"Best" lamp', "oak\r\ndesk", '27" tv', "x, y", '"open'] * 3
+    rows = "".join(f'q,"{title}",1\r\n' if "," in title or "\n" in title else f"q,{title},1\r\n" for title in titles)
+    for size in range(20, 45):
+        monkeypatch.setattr(delimited, "MAX_ROW", size)
+        assert read("query,title,id\r\n" + rows)["title"].to_pylist() == titles
+        with pytest.raises(AutorelError, match="line 23: 1 fields"):
+            read("query,title,id\r\n" + rows + "end")
 
 
 def test_only_a_well_formed_quoted_field_loses_its_quotes():
@@ -219,7 +230,7 @@ def test_the_last_cell_of_a_sheet_costs_no_memory():
 
 def test_long_and_odd_arguments_are_taken_as_typed():
     grades = [f"{name} соответствует поисковому запросу" for name in ("Не", "Слабо", "Частично", "Почти", "Точно")]  # noqa: RUF001
-    assert text_value("grades", f"[{','.join(grades)}]") == grades
+    assert parse_value("grades", f"[{','.join(grades)}]") == grades
     assert read("query,title\na,b\n", "~nobody's 100%.csv")["title"].to_pylist() == ["b"]
 
 

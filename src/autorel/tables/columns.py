@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from autorel.errors import AutorelError
 from autorel.tables.cells import texts
-from autorel.tables.text import clean, fold
+from autorel.tables.text import as_text, clean, fold
 
 Needs = Sequence[Mapping[str, str]]
 """The columns that a table must have. Each entry maps a column's accepted names to the setting that changes them."""
@@ -51,8 +51,8 @@ def find_column(table: pa.Table, name: str) -> pa.ChunkedArray | None:
     return table.column(found[0]) if found else None
 
 
-def has_columns(header: Sequence[str], needs: Needs) -> bool:
-    present = set(map(fold, header))
+def has_columns(header: Sequence[object], needs: Needs) -> bool:
+    present = {fold(as_text(name)) for name in header}
     return all(present & set(map(fold, need)) for need in needs)
 
 

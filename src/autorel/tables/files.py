@@ -87,10 +87,11 @@ class File:
     def open_text(self, encoding: str) -> Iterator[IO[str]]:
         """Open as text. A byte that is not in ``encoding`` raises an error that names its line."""
         try:
-            # utf-8-sig drops a byte order mark, which would otherwise stick to the first column's name.
-            codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+            "a".encode(encoding)
         except LookupError as error:
             raise AutorelError(f"encoding={encoding} is not an encoding. Try utf-8, cp1252 or utf-16.") from error
+        # utf-8-sig drops a byte order mark, which would otherwise stick to the first column's name.
+        codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
         try:
             with io.TextIOWrapper(self.open(), codec, newline="") as stream:
                 yield stream

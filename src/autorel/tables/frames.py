@@ -41,9 +41,9 @@ def as_arrow(table: Any, only: Sequence[str] | None = None, name: str = "The tab
 
 def _plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Decode categoricals and string views, which few of Arrow's functions take."""
-    if pa.types.is_dictionary(column.type):
-        column = pa.chunked_array([pa.array(column.to_pylist(), column.type.value_type)])
-    return column.cast(pa.large_string()) if column.type == pa.string_view() else column
+    if pa.types.is_dictionary(column.type) or "string_view" in str(column.type):
+        return pa.chunked_array([pa.array(column.to_pylist())])
+    return column
 
 
 def _from_pandas(column: Any) -> pa.Array:

@@ -165,15 +165,11 @@ def _xlsx(file: File, needs: Needs, encoding: str, keep_empty: bool) -> Iterator
 def _sheet(file: File, needs: Needs) -> list[list[Any]]:
     """The one visible sheet that has the needed columns, or else the fullest, whose columns the error will list."""
     sheets = visible_sheets(file)
-    fitting = [name for name, rows in sheets.items() if any(_is_header(row, needs) for row in rows[:HEADER_WITHIN])]
+    fitting = [name for name, rows in sheets.items() if any(has_columns(row, needs) for row in rows[:HEADER_WITHIN])]
     if len(fitting) > 1:
         raise AutorelError(f"{file.name}: the sheets {', '.join(fitting)} all hold pairs. Save each as its own file.")
     fullest = max(sheets.values(), key=lambda rows: sum(map(_is_filled, rows[:HEADER_WITHIN])), default=[])
     return sheets[fitting[0]] if fitting else fullest
-
-
-def _is_header(row: Sequence[Any], needs: Needs) -> bool:
-    return has_columns([as_text(cell) for cell in row], needs)
 
 
 def _is_filled(row: Sequence[Any]) -> bool:

@@ -38,8 +38,9 @@ def _parse(text: str, file: File, line: int) -> list[dict[str, Any]]:
         raise AutorelError(f"{file.name}, from line {line}: flatten JSON of over {MAX_JSON_DEPTH} levels.") from error
     except ValueError as error:
         raise AutorelError(f"{file.name}, from line {line}: a number has too many digits. Put it in quotes.") from error
-    if not all(type(record) is dict for record in records):
-        raise AutorelError(f"{file.name}, from line {line}: a row is not an object. {SHAPE}")
+    for number, record in enumerate(records, 1):
+        if type(record) is not dict:
+            raise AutorelError(f"{file.name}, from line {line}: item {number} is not an object. {SHAPE}")
     return records
 
 
