@@ -41,10 +41,10 @@ def ndcg(grades: np.ndarray, scores: np.ndarray) -> np.ndarray:
     top = np.take_along_axis(pairs, np.argsort(-scores)[:, :K], 1).ravel()
     run = Run("", pairs.ravel(), top, np.tile(np.arange(K), len(grades)), 0)
     labels = Judgements(pairs.ravel(), grades.ravel(), np.arange(grades.size))
-    return RankingMetrics(labels, GRADING, K, queries).figures(run).ndcg
+    return RankingMetrics(labels, GRADING, K, queries).per_query(run).ndcg
 
 
-def figures(rng: np.random.Generator, queries: int) -> dict[str, np.ndarray]:
+def per_query(rng: np.random.Generator, queries: int) -> dict[str, np.ndarray]:
     """A (2, queries) array for each figure: under people's labels, and under the labeller's."""
     human, model, scores = simulate(rng, queries)
     old, new = (np.stack([ndcg(human, each), ndcg(model, each)]) for each in scores.values())

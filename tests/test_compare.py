@@ -194,8 +194,9 @@ def test_the_correction_agrees_with_ppi_python_and_overturns_a_biased_verdict(wo
 
     people, labeller = figures(np.random.default_rng(1), 10_000)["NDCG"]
     arrays = people[:2000], labeller[:2000], labeller[2000:]
+    estimate = prediction_powered(*arrays, 0.9).estimate
     expected = np.ravel(ppi_mean_ci(*arrays, alpha=0.1))
-    assert prediction_powered(*arrays, 0.9).estimate[1:] == pytest.approx(expected, abs=1e-5)
+    assert [estimate.low, estimate.high] == pytest.approx(expected, abs=1e-5)
 
 
 def test_the_corrected_interval_covers_and_the_plain_one_does_not():

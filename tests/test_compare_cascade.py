@@ -56,7 +56,7 @@ def test_labels_made_on_the_spot_are_those_of_annotate(compare, workdir, autorel
     assert compare("labels=half.parquet", *TEXT, "annotate=false")["runs"]["a"]["judged"] == 0.5
     without_text = compare("labels=half.parquet")
     assert without_text["runs"]["a"]["judged"] == 0.5
-    assert "120 pairs stay unjudged for want of text" in without_text["notes"][0]
+    assert "120 pairs stay unjudged because their text is missing" in without_text["notes"][0]
 
     for keys, count in ((["k=2"], 80), (["k=2", "depth=5"], 200)):
         compare(*TEXT, *keys)

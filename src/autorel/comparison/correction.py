@@ -1,8 +1,8 @@
-"""People's labels for a sample of the queries, checked and set beside the model's."""
+"""Corrects a model's bias with people's labels for a random sample of whole queries."""
 
 import numpy as np
 
-from autorel.comparison.intervals import Corrected, prediction_powered, with_known
+from autorel.comparison.intervals import Interval, prediction_powered, with_known
 from autorel.comparison.judged_runs import JudgedRuns
 from autorel.comparison.measures import RankingMetrics
 from autorel.errors import AutorelError
@@ -14,55 +14,53 @@ from autorel.stats import ROUNDING
 MIN_QUERIES = 5
 STEADY_QUERIES = 30
 CHANCE_ERRORS = 2.33
-"""The standard errors by which a random sample exceeds the other queries once in a hundred times."""
+"""The 99th percentile of the normal distribution."""
 
 
 class Correction:
     """``sample`` holds the queries that people judged, and ``pairs`` is how many labels they gave."""
 
-    def __init__(self, study: JudgedRuns) -> None:
-        self._study = study
-        audit = Judgements.read(study.inputs.human, study.catalogue, study.grading.scale)
+    def __init__(self, judged: JudgedRuns) -> None:
+        self._judged = judged
+        audit = Judgements.read(judged.inputs.human, judged.catalogue, judged.grading.scale)
         self.sample = self._sample(audit)
         self.pairs = int(np.isin(query_of(audit.pairs), self.sample).sum())
-        queries = self._unseen(study.labels.queries)
-        by_people = self._by_people()
+        queries = self._unseen(judged.labels.queries)
+        # If no label is marked as a model's, any of them may be one.
+        by_people = ~judged.labels.by_model & judged.labels.by_model.any()
         self._require_whole(self._topped_up(audit, by_people))
-        human = self._topped_up(audit, np.ones(len(study.labels), bool))
+        human = self._topped_up(audit, np.ones(len(judged.labels), bool))
         self._sampled = np.isin(queries, self.sample)
         shares = self._shares(by_people, queries)
         if self._favours_sample(shares):
             labels, self._known = self._own_grades(queries), np.zeros(len(queries), bool)
         else:
             # A sample from labelled.parquet skips the queries that people graded whole, so it cannot stand for them.
-            labels, self._known = study.labels, (shares == 1) & (shares[self._sampled] < 1).all()
-        people = RankingMetrics(human, study.grading, study.k, self.sample)
-        model = RankingMetrics(labels, study.grading, study.k, queries)
-        self._human = {run.name: people.figures(run).ndcg for run in study.runs}
-        self._model = {run.name: model.figures(run).ndcg for run in study.runs}
+            labels, self._known = judged.labels, (shares == 1) & (shares[self._sampled] < 1).all()
+        people = RankingMetrics(human, judged.grading, judged.k, self.sample)
+        model = RankingMetrics(labels, judged.grading, judged.k, queries)
+        self._human = {run.name: people.per_query(run).ndcg for run in judged.runs}
+        self._model = {run.name: model.per_query(run).ndcg for run in judged.runs}
 
-    def of(self, run: Run, level: float, against: Run | None = None) -> Corrected:
-        """A run's NDCG, or its lead over another."""
+    def of(self, run: Run, level: float, against: Run | None = None) -> tuple[Interval, Interval, int]:
+        """A run's NDCG or its lead over another: corrected, by people's labels alone, and the labels saved."""
         human, model = self._human[run.name], self._model[run.name]
         if against:
             human, model = human - self._human[against.name], model - self._model[against.name]
-        found = prediction_powered(human, model[self._sampled], model[~self._sampled & ~self._known], level)
-        if not self._known.any():
-            return found
-        estimate, alone = (with_known(each, (~self._known).sum(), model[self._known], level) for each in found[:2])
-        return Corrected(estimate, alone, found.worth)
-
-    def labels_saved(self, corrected: Corrected) -> int:
-        return max(0, round((corrected.worth / len(self.sample) - 1) * self.pairs))
+        *found, worth = prediction_powered(human, model[self._sampled], model[~self._sampled & ~self._known], level)
+        if self._known.any():
+            found = [with_known(each, (~self._known).sum(), model[self._known], level) for each in found]
+        corrected, alone = (each.clipped(-1 if against else 0) for each in found)
+        return corrected, alone, max(0, round((worth / len(self.sample) - 1) * self.pairs))
 
     def _sample(self, human: Judgements) -> np.ndarray:
-        study = self._study
-        sample = np.intersect1d(human.queries, study.labels.queries)
-        ranked = np.concatenate([query_of(run.top(1)[0]) for run in study.runs])
+        judged = self._judged
+        sample = np.intersect1d(human.queries, judged.labels.queries)
+        ranked = np.concatenate([query_of(run.top(1)[0]) for run in judged.runs])
         if len(ungraded := np.setdiff1d(np.intersect1d(human.queries, ranked), sample)):
             raise AutorelError(
                 f"The model has no grades for {len(ungraded):,} queries of human=, such as "
-                f"{study.catalogue.queries.shown(ungraded[0])}. The correction needs both: annotate them too."
+                f"{judged.catalogue.queries.shown(ungraded[0])}. The correction needs both: annotate them too."
             )
         if len(sample) < MIN_QUERIES:
             raise AutorelError(
@@ -70,25 +68,20 @@ class Correction:
                 f"Have people judge {STEADY_QUERIES} or more, drawn at random."
             )
         if strangers := len(human.queries) - len(sample):
-            study.notes.append(f"{strangers:,} queries of human= are in no run, and are left out.")
+            judged.notes.append(f"{strangers:,} queries of human= are in no run, and are left out.")
         if len(sample) < STEADY_QUERIES:
-            study.notes.append(f"With under {STEADY_QUERIES} queries in human=, the corrected intervals are rough.")
+            judged.notes.append(f"With under {STEADY_QUERIES} queries in human=, the corrected intervals are rough.")
         return sample
-
-    def _by_people(self) -> np.ndarray:
-        """A mask of the labels that people gave. If none is marked as a model's, any of them may be one."""
-        labels = self._study.labels
-        return ~labels.by_model & labels.by_model.any()
 
     def _topped_up(self, audit: Judgements, usable: np.ndarray) -> Judgements:
         """The audit, with the usable labels for the pairs that it lacks."""
-        labels = self._study.labels
+        labels = self._judged.labels
         taken = usable & (audit.of(labels.pairs) == UNJUDGED)
         return audit.plus(labels.pairs[taken], labels.grades[taken])
 
     def _shares(self, marked: np.ndarray, queries: np.ndarray) -> np.ndarray:
         """The share of each query's labels that are marked."""
-        owners = query_of(self._study.labels.pairs)
+        owners = query_of(self._judged.labels.pairs)
         return np.bincount(owners, marked)[queries] / np.bincount(owners)[queries]
 
     def _favours_sample(self, shares: np.ndarray) -> bool:
@@ -100,53 +93,53 @@ class Correction:
         return bool(inside.mean() - outside.mean() > CHANCE_ERRORS * error + ROUNDING)
 
     def _require_whole(self, human: Judgements) -> None:
-        study = self._study
-        for run in study.runs:
-            top = run.top(study.k)[0]
+        judged = self._judged
+        for run in judged.runs:
+            top = run.top(judged.k)[0]
             top = top[np.isin(query_of(top), self.sample)]
             if len(gaps := top[human.of(top) == UNJUDGED]):
                 raise AutorelError(
-                    f"human= leaves {len(gaps):,} results unjudged in the top {study.k} of {run.name}, such as "
-                    f"{study.catalogue.shown(gaps[0])}. Have people judge the whole top {study.k}, or lower k."
+                    f"human= leaves {len(gaps):,} results unjudged in the top {judged.k} of {run.name}, such as "
+                    f"{judged.catalogue.shown(gaps[0])}. Have people judge the whole top {judged.k}, or lower k."
                 )
-        pool = study.labels.pairs[np.isin(query_of(study.labels.pairs), self.sample)]
+        pool = judged.labels.pairs[np.isin(query_of(judged.labels.pairs), self.sample)]
         if skipped := int((human.of(pool) == UNJUDGED).sum()):
-            study.notes.append(
-                f"People left {skipped:,} of the model's pairs unjudged below the top {study.k}. "
+            judged.notes.append(
+                f"People left {skipped:,} of the model's pairs unjudged below the top {judged.k}. "
                 "The ideal ranking takes the model's grades for those."
             )
 
     def _unseen(self, queries: np.ndarray) -> np.ndarray:
-        """A model errs less on its training queries, so they can neither measure its bias nor be corrected for it."""
-        study, names = self._study, self._study.catalogue.queries
-        texts = np.array(names.text(queries) if study.judge else [""] * len(queries), object)
+        """The queries that no stage trained on. A model errs less on the others, so its bias there is different."""
+        judged, names = self._judged, self._judged.catalogue.queries
+        texts = np.array(names.text(queries) if judged.model else [""] * len(queries), object)
         sampled = np.isin(queries, self.sample)
         if (texts[sampled] == "").any():
-            needs = "the queries' text, from queries=" if study.judge else "its workdir="
-            study.notes.append(f"The model must not have trained on the queries of human=. Checking needs {needs}.")
-        if not study.judge:
+            needs = "the queries' text, from queries=" if judged.model else "its workdir="
+            judged.notes.append(f"The model must not have trained on the queries of human=. Checking needs {needs}.")
+        if not judged.model:
             return queries
-        trained = study.judge.trained_on(texts.tolist())
+        trained = judged.model.trained_on(texts.tolist())
         if (leaked := trained & sampled).any():
             raise AutorelError(
-                f"The stages in {study.judge.workdir.root} trained on {leaked.sum():,} queries of human=, such as "
+                f"The stages in {judged.model.workdir.root} trained on {leaked.sum():,} queries of human=, such as "
                 f"{texts[leaked][0]!r}, which would hide their bias. Have people judge a sample of other queries."
             )
         if trained.any():
-            study.notes.append(f"The corrected figures leave out {trained.sum():,} queries that the stages trained on.")
+            judged.notes.append(f"The corrected figures leave out {trained.sum():,} queries that the stages trained on.")
         return queries[~trained]
 
     def _own_grades(self, queries: np.ndarray) -> Judgements:
-        """The labels with the model's grade in place of each person's, which would pass for no error."""
-        study, files = self._study, self._study.inputs.labels
+        """The labels with the model's own grade for every pair. A copy of a person's grade would hide its error."""
+        judged, files = self._judged, self._judged.inputs.labels
         own = Judgements.read(
-            files, study.catalogue, study.grading.scale, [each.by_model.max(axis=1) for each in files]
+            files, judged.catalogue, judged.grading.scale, [each.by_model.max(axis=1) for each in files]
         )
-        fresh = study.labels.rows < 0
-        own = own.plus(study.labels.pairs[fresh], study.labels.grades[fresh])
-        pairs = study.labels.pairs[np.isin(query_of(study.labels.pairs), queries)]
+        fresh = judged.labels.rows < 0
+        own = own.plus(judged.labels.pairs[fresh], judged.labels.grades[fresh])
+        pairs = judged.labels.pairs[np.isin(query_of(judged.labels.pairs), queries)]
         copied = pairs[own.of(pairs) == UNJUDGED]
-        asked, answers = study.ask(copied)
+        asked, answers = judged.ask(copied)
         if len(asked) < len(copied):
             raise AutorelError(
                 "People's grades in labels= (or marked stage=human) are mostly for the queries of human=, which hides "
@@ -154,5 +147,5 @@ class Correction:
             )
         if answers is None:
             return own
-        study.notes.append(f"For the correction, the cascade graded {len(asked):,} pairs that people had graded.")
+        judged.notes.append(f"For the correction, the cascade graded {len(asked):,} pairs that people had graded.")
         return own.plus(asked, answers["grade"].to_numpy())

@@ -1,4 +1,4 @@
-"""The output folder of ``compare``, where it replaces only its own files and never loses a cascade's labels."""
+"""The output folder of ``compare``. Only its own files are replaced, and a cascade's labels are never deleted."""
 
 from collections.abc import Sequence
 from itertools import count
@@ -52,7 +52,7 @@ class OutputFolder:
         check_writable(self.path / METRICS)
 
     def write(self, name: str, table: pa.Table | None) -> None:
-        """Write a Parquet file. With no table, remove the earlier comparison's, which would pass for this one's."""
+        """Write a Parquet file. With no table, remove the earlier comparison's, which would be mistaken for it."""
         if table is None:
             (self.path / name).unlink(missing_ok=True)
         else:
@@ -86,6 +86,6 @@ class OutputFolder:
             return False
         if schema.metadata:
             return schema.metadata.get(MARK) == ",".join(schema.names).encode()
-        # Format 1 has no mark: its tables are told by their columns, beside metrics that lack a later key.
+        # Format 1 wrote no mark. Its tables are recognised by their columns, and by metrics without model_share.
         in_format_1 = self._is_own(METRICS) and b'"model_share"' not in (self.path / METRICS).read_bytes()
         return in_format_1 and set(schema.names) - NAMING_COLUMNS == OTHER_COLUMNS[name]

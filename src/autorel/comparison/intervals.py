@@ -1,14 +1,27 @@
-"""Intervals for a mean over queries: from one kind of label, or from a model's corrected by people's."""
+"""Intervals for a mean over queries, with or without a correction by people's labels."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec import Struct
 from scipy.special import stdtrit
 
-from autorel.stats import Estimate, clustered_mean
 
 UNSEEN_CHANGE = 0.4
 """A few queries can agree by chance. So a mean's standard error is at least what one query this far off would give."""
+
+
+class Interval(Struct):
+    value: float
+    low: float
+    high: float
+
+    @classmethod
+    def around(cls, value: float, half: float) -> "Interval":
+        return cls(float(value), float(value - half), float(value + half))
+
+    def clipped(self, lowest: float) -> "Interval":
+        return Interval(*np.clip([self.value, self.low, self.high], lowest, 1).tolist())
 
 
 def margin(error: Any, freedom: Any, level: float) -> Any:
@@ -21,30 +34,23 @@ def shared_level(level: float, intervals: int) -> float:
     return 1 - (1 - level) / max(intervals, 1)
 
 
-def mean_interval(values: np.ndarray, level: float) -> Estimate:
-    mean, error = clustered_mean(values, np.arange(len(values)))
-    half = float(margin(max(error, UNSEEN_CHANGE / len(values)), len(values) - 1, level))
-    return Estimate(mean, mean - half, mean + half)
+def mean_interval(values: np.ndarray, level: float) -> Interval:
+    error = values.std(ddof=1) / np.sqrt(len(values)) if len(values) > 1 else np.inf
+    return Interval.around(values.mean(), margin(max(error, UNSEEN_CHANGE / len(values)), len(values) - 1, level))
 
 
-def within(estimate: Estimate, low: float, high: float) -> Estimate:
-    return Estimate(*(min(max(number, low), high) for number in estimate))
-
-
-def with_known(estimate: Estimate, queries: int, known: np.ndarray, level: float) -> Estimate:
+def with_known(estimate: Interval, queries: int, known: np.ndarray, level: float) -> Interval:
     """Extend an estimate for some ``queries`` to further ones, whose values are ``known`` exactly."""
     whole = mean_interval(np.append(known, np.full(queries, estimate.value)), level)
-    half = float(
-        np.hypot(whole.high - whole.value, (estimate.high - estimate.value) * queries / (queries + len(known)))
-    )
-    return Estimate(whole.value, whole.value - half, whole.value + half)
+    estimated_part = (estimate.high - estimate.value) * queries / (queries + len(known))
+    return Interval.around(whole.value, np.hypot(whole.high - whole.value, estimated_part))
 
 
 class Corrected(NamedTuple):
-    """``worth`` is how many queries people alone would have to label for an interval as narrow."""
+    """``alone`` is from people's labels only, and ``worth`` how many queries they would need to match ``estimate``."""
 
-    estimate: Estimate
-    alone: Estimate
+    estimate: Interval
+    alone: Interval
     worth: float
 
 
@@ -54,9 +60,9 @@ def prediction_powered(human: np.ndarray, model: np.ndarray, others: np.ndarray,
     Parameters
     ----------
     human, model : (n,) arrays
-        A figure under people's labels and under the model's, for a random sample of the queries.
+        A measure under people's labels and under the model's, for a random sample of the queries.
     others : (N,) array
-        The figure under the model's labels for the other queries.
+        The measure under the model's labels for the other queries.
 
     Notes
     -----
@@ -69,7 +75,7 @@ def prediction_powered(human: np.ndarray, model: np.ndarray, others: np.ndarray,
         return Corrected(alone, alone, sample)
 
     def weight(covariance: Any) -> Any:
-        """The one that minimises the variance. For a useless model it is 0, which leaves people's labels alone."""
+        """The model's weight that minimises the variance. It is 0 for a useless model."""
         return np.clip(covariance / ((1 + sample / rest) * spread), 0, 1)
 
     by_human, by_model, shift = human - human.mean(), model - model.mean(), others.mean() - model.mean()
@@ -82,6 +88,5 @@ def prediction_powered(human: np.ndarray, model: np.ndarray, others: np.ndarray,
     )
     least = (UNSEEN_CHANGE / sample) ** 2
     variance = max(variance, least)
-    half = float(margin(np.sqrt(variance), fewer, level))
     worth = float(max(human.var(ddof=1), least * sample) / variance)
-    return Corrected(Estimate(value, value - half, value + half), alone, worth)
+    return Corrected(Interval.around(value, margin(np.sqrt(variance), fewer, level)), alone, worth)

@@ -45,9 +45,9 @@ class JudgedRuns:
     """
 
     def __init__(
-        self, inputs: Inputs, grading: Grading, k: int, judge: "CascadeLabels | None", depth: int | None
+        self, inputs: Inputs, grading: Grading, k: int, model: "CascadeLabels | None", depth: int | None
     ) -> None:
-        self.inputs, self.grading, self.k, self.judge, self._depth = inputs, grading, k, judge, depth
+        self.inputs, self.grading, self.k, self.model, self._depth = inputs, grading, k, model, depth
         self.notes: list[str] = []
         self.catalogue = Catalogue(inputs.paired, inputs.queries, inputs.products)
         named = zip(run_names([source.file for source in inputs.runs]), inputs.runs, strict=True)
@@ -68,46 +68,50 @@ class JudgedRuns:
         pairs = np.sort(np.concatenate([top[self.labels.of(top) == UNJUDGED] for top in tops]))
         return pairs[np.diff(pairs, prepend=-1) != 0]
 
+    def table(self, pairs: np.ndarray, **columns: np.ndarray | pa.Array) -> pa.Table:
+        """The ids and text of some pairs, as far as the files have them, with further columns."""
+        return pa.table(self.catalogue.columns(pairs) | columns)
+
     def model_share(self, run: Run) -> float:
         """The share of a run's top k that a model graded."""
         top = run.top(self.k)[0]
-        places, shown = find(top, self.labels.pairs), np.isin(query_of(top), self.labels.queries).sum()
-        return float(self.labels.by_model[places[places >= 0]].sum() / max(shown, 1))
+        indices, shown = find(top, self.labels.pairs), np.isin(query_of(top), self.labels.queries).sum()
+        return float(self.labels.by_model[indices[indices >= 0]].sum() / max(shown, 1))
 
     def ask(self, pairs: np.ndarray) -> tuple[np.ndarray, pa.Table | None]:
         """Those of the pairs that the cascade can be asked about, and its answers."""
-        if not self.judge or not self._depth or not len(pairs):
+        if not self.model or not self._depth or not len(pairs):
             return pairs[:0], None
         queries, titles = (np.array(texts, object) for texts in self.catalogue.texts(pairs))
         known = (queries != "") & (titles != "")
         if not known.any():
             return pairs[:0], None
-        if not self.judge.cascade.scale.same_as(self.grading.scale):
+        if not self.model.cascade.scale.same_as(self.grading.scale):
             raise AutorelError(
-                f"The labels are on the scale {self.grading.scale}, and the cascade in {self.judge.workdir.root} on "
-                f"{self.judge.cascade.scale}. Name another workdir=, list all grades with grades=[…], "
+                f"The labels are on the scale {self.grading.scale}, and the cascade in {self.model.workdir.root} on "
+                f"{self.model.cascade.scale}. Name another workdir=, list all grades with grades=[…], "
                 "or leave pairs unjudged with annotate=false."
             )
-        return pairs[known], self.judge.grade(queries[known].tolist(), titles[known].tolist())
+        return pairs[known], self.model.grade(queries[known].tolist(), titles[known].tolist())
 
     def _fill(self) -> pa.Table | None:
-        if not self.judge or not self._depth:
+        if not self.model or not self._depth:
             return None
         wanted = self.unjudged(self._depth)
         pairs, answers = self.ask(wanted)
         if lacking := len(wanted) - len(pairs):
-            self.notes.append(f"{lacking:,} pairs stay unjudged for want of text. Give it with queries= and products=.")
+            self.notes.append(f"{lacking:,} pairs stay unjudged because their text is missing. Give it with queries= and products=.")
         if answers is None:
             return None
         grades = answers["grade"].to_numpy()
         self.labels = self.labels.plus(pairs, grades)
-        self.notes.append(f"The cascade in {self.judge.workdir.root} labelled {(grades >= 0).sum():,} pairs.")
+        self.notes.append(f"The cascade in {self.model.workdir.root} labelled {(grades >= 0).sum():,} pairs.")
         if failed := answers["reason"].drop_null().to_pylist():
             self.notes.append(f"{len(failed):,} pairs stay unjudged, the first because {failed[0]}.")
-        if self.judge.cascade.generated:
+        if self.model.cascade.generated:
             self.notes.append("That cascade learnt from the demo catalogue; its grades mean nothing for real products.")
-        answered = {"grade": self.grading.scale.decode(grades), **{n: answers[n] for n in ("confidence", "stage")}}
-        return pa.table(self.catalogue.columns(pairs) | answered)
+        decoded = self.grading.scale.decode(grades)
+        return self.table(pairs, grade=decoded, confidence=answers["confidence"], stage=answers["stage"])
 
     def _require_overlap(self, run: Run, source: InputTable) -> None:
         """A run that shares nothing with the labels has other ids, and its zeros would mean nothing."""

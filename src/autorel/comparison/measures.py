@@ -1,6 +1,7 @@
-"""A run's figures for each query, by trec_eval's conventions."""
+"""A run's measures for each query, by trec_eval's conventions."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,11 +37,18 @@ class QueryMetrics:
         return float(self.judged.sum() / max(self.shown.sum(), 1))
 
     def averaged(self) -> dict[str, np.ndarray]:
-        """For each measure, values whose mean is the run's figure and whose spread gives its interval."""
+        """For each measure, values whose mean is the run's result and whose spread gives its interval."""
         # A ratio of two totals, linearised, since queries differ in how many results they have.
         share = self.irrelevant.sum() / max(self.shown.sum(), 1)
         irrelevant = share + (self.irrelevant - share * self.shown) / (self.shown.mean() or 1)
         return {"ndcg": self.ndcg, "precision": self.precision, "mrr": self.mrr, "irrelevant": irrelevant}
+
+
+class Diagnoses(NamedTuple):
+    """For each query, the NDCG of its candidates in their best order, and an index into ``DIAGNOSES`` or -1."""
+
+    reachable: np.ndarray
+    kinds: np.ndarray
 
 
 class RankingMetrics:
@@ -50,7 +58,7 @@ class RankingMetrics:
         self.labels, self.grading, self.k, self.queries = labels, grading, k, queries
         self._ideal = self._best_dcg(labels.pairs, labels.grades)
 
-    def figures(self, run: Run) -> QueryMetrics:
+    def per_query(self, run: Run) -> QueryMetrics:
         """Unjudged results have no gain, and a query without results or without a good product scores 0."""
         pairs, ranks = run.top(self.k)
         queries, grades = query_of(pairs), self.labels.of(pairs)
@@ -65,8 +73,7 @@ class RankingMetrics:
             irrelevant=self._total(queries[judged & (grades < self.grading.fair)]),
         )
 
-    def diagnose(self, run: Run, figures: QueryMetrics) -> tuple[np.ndarray, np.ndarray]:
-        """For each query, the NDCG of its candidates in their best order, and its place in ``DIAGNOSES`` or -1."""
+    def diagnose(self, run: Run, metrics: QueryMetrics) -> Diagnoses:
         pairs, grades = self.labels.pairs, self.labels.grades
         retrieved, good = find(pairs, run.candidates) >= 0, grades >= self.grading.relevant
         reachable = self._normalised(self._best_dcg(pairs[retrieved], grades[retrieved]))
@@ -74,14 +81,14 @@ class RankingMetrics:
         none_good = self._total(queries[retrieved & good]) == 0
         unjudged = self._total(query_of(run.candidates)) > self._total(queries[retrieved])
         tests = [
-            figures.shown == 0,
+            metrics.shown == 0,
             none_good & unjudged,
             self._total(queries[good]) == 0,
             none_good,
-            1 - reachable > reachable - figures.ndcg,
+            1 - reachable > reachable - metrics.ndcg,
         ]
         diagnosis = np.select(tests, list(range(len(tests))), len(tests))
-        return reachable, np.where((figures.ndcg < BAD_NDCG) | (figures.mrr == 0), diagnosis, -1)
+        return Diagnoses(reachable, np.where((metrics.ndcg < BAD_NDCG) | (metrics.mrr == 0), diagnosis, -1))
 
     def _total(self, queries: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
         return np.bincount(queries, weights, minlength=self.queries[-1] + 1)[self.queries]
@@ -92,10 +99,10 @@ class RankingMetrics:
     def _best_dcg(self, pairs: np.ndarray, grades: np.ndarray) -> np.ndarray:
         # Gains need not rise with the grade, so the best order is by gain.
         by_gain = np.argsort(-self.grading.gains, kind="stable")
-        queries, places = np.divmod(np.sort(query_of(pairs) * len(by_gain) + np.argsort(by_gain)[grades]), len(by_gain))
+        queries, order = np.divmod(np.sort(query_of(pairs) * len(by_gain) + np.argsort(by_gain)[grades]), len(by_gain))
         ranks = places_in_groups(queries)
         top = ranks < self.k
-        return self._dcg(queries[top], self.grading.gains[by_gain][places[top]], ranks[top])
+        return self._dcg(queries[top], self.grading.gains[by_gain][order[top]], ranks[top])
 
     def _normalised(self, dcg: np.ndarray) -> np.ndarray:
         return np.divide(dcg, self._ideal, out=np.zeros(len(dcg)), where=self._ideal > 0)

@@ -32,7 +32,7 @@ class Slice:
 
 
 class _Contrasts:
-    """Every slice against zero, and against the other queries."""
+    """Tests each slice's mean change against zero, and against the mean of the other queries."""
 
     def __init__(self, changes: np.ndarray, members: np.ndarray, slices: int, level: float) -> None:
         def total(values: np.ndarray) -> np.ndarray:
@@ -62,8 +62,8 @@ class _Contrasts:
 def find_slices(changes: np.ndarray, facets: Sequence[Facet], level: float) -> list[Slice]:
     """All slices: the causes first, losses before gains, and otherwise by their share of the change.
 
-    A cause has changed, and by more than the other queries. Its queries are set aside before the next is
-    sought, so that a slice which merely overlaps a cause is not blamed for it.
+    A cause is a slice that has changed, and by more than the other queries. Its queries are removed before the
+    next cause is sought, so that a slice which merely overlaps a cause is not blamed for it.
     """
     if not facets:
         return []
@@ -74,9 +74,9 @@ def find_slices(changes: np.ndarray, facets: Sequence[Facet], level: float) -> l
     whole = now = _Contrasts(changes, members, len(names), level)
     causes: list[int] = []
     left = np.ones(len(changes), bool)
-    while len(causes) < MAX_CAUSES and (open_ := now.stands_out & (abs(whole.mean) > whole.margin)).any():
-        losses = open_ & (now.mean < 0)
-        causes.append(int(np.argmax(np.where(losses if losses.any() else open_, now.explained, -1))))
+    while len(causes) < MAX_CAUSES and (candidates := now.stands_out & (abs(whole.mean) > whole.margin)).any():
+        losses = candidates & (now.mean < 0)
+        causes.append(int(np.argmax(np.where(losses if losses.any() else candidates, now.explained, -1))))
         left &= (members != causes[-1]).all(0)
         now = _Contrasts(changes[left], members[:, left], len(names), level)
 

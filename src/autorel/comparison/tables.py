@@ -10,7 +10,6 @@ from autorel.comparison.judged_runs import JudgedRuns
 from autorel.comparison.measures import DIAGNOSES
 from autorel.qrels.catalogue import product_of
 from autorel.qrels.judgements import UNJUDGED
-from autorel.qrels.runs import Run
 
 TOP_POSITIONS = 3
 SLICES = pa.schema(
@@ -30,44 +29,30 @@ def slice_table(comparison: Comparison) -> pa.Table:
 
 def query_table(comparison: Comparison) -> pa.Table:
     """A row for each run and labelled query."""
-    names, count = comparison.study.catalogue.queries.columns(comparison.queries), len(comparison.queries)
+    names, count = comparison.judged.catalogue.queries.columns(comparison.queries), len(comparison.queries)
     tables = []
-    for name, figures in comparison.figures.items():
-        diagnoses = comparison.diagnoses[name]
+    for name, per_query in comparison.per_query.items():
+        reachable, kinds = comparison.diagnoses[name]
         compared = comparison.challengers and name in comparison.changes
         found = {
             "change": comparison.changes[name] if compared else pa.nulls(count, pa.float64()),
-            "reachable": comparison.reachable[name],
-            "diagnosis": pa.array(DIAGNOSES).take(pa.array(diagnoses, mask=diagnoses < 0)),
+            "reachable": reachable,
+            "diagnosis": pa.array(DIAGNOSES).take(pa.array(kinds, mask=kinds < 0)),
         }
-        tables.append(pa.table({"run": pa.repeat(name, count), **names, **vars(figures), **found}))
+        tables.append(pa.table({"run": pa.repeat(name, count), **names, **vars(per_query), **found}))
     return pa.concat_tables(tables)
 
 
-def irrelevant_results(study: JudgedRuns, run: Run) -> tuple[np.ndarray, np.ndarray]:
-    """The pairs and ranks of irrelevant results in the first few positions.
-
-    The products that turn up there for the most queries come first, since each is one fault with many effects.
-    """
-    pairs, ranks = run.top(min(TOP_POSITIONS, study.k))
-    grades = study.labels.of(pairs)
-    bad = (grades != UNJUDGED) & (grades < study.grading.fair)
-    pairs, ranks, products = pairs[bad], ranks[bad], product_of(pairs[bad])
-    times = np.bincount(products)[products]
-    order = np.lexsort((ranks, np.where(times > 1, products, 0), -times))
-    return pairs[order], ranks[order]
-
-
-def irrelevant_table(study: JudgedRuns) -> pa.Table:
+def irrelevant_table(judged: JudgedRuns) -> pa.Table:
+    """Irrelevant results in the first few positions. Products that recur come first: one fix mends many queries."""
     tables = []
-    for run in study.runs:
-        pairs, ranks = irrelevant_results(study, run)
-        tables.append(
-            pa.table({"run": pa.repeat(run.name, len(pairs)), **study.catalogue.columns(pairs), "rank": ranks + 1})
-        )
+    for run in judged.runs:
+        pairs, ranks = run.top(min(TOP_POSITIONS, judged.k))
+        grades = judged.labels.of(pairs)
+        bad = (grades != UNJUDGED) & (grades < judged.grading.fair)
+        pairs, ranks, products = pairs[bad], ranks[bad], product_of(pairs[bad])
+        times = np.bincount(products)[products]
+        order = np.lexsort((ranks, np.where(times > 1, products, 0), -times))
+        table = judged.table(pairs[order], rank=ranks[order] + 1)
+        tables.append(table.add_column(0, "run", pa.repeat(run.name, len(pairs))))
     return pa.concat_tables(tables)
-
-
-def unjudged_table(study: JudgedRuns) -> pa.Table | None:
-    pairs = study.unjudged(study.k)
-    return pa.table(study.catalogue.columns(pairs)) if len(pairs) else None

@@ -2,18 +2,20 @@
 
 from typing import Literal, NamedTuple
 
-from autorel.stats import ROUNDING, Estimate
+from autorel.comparison.intervals import Interval
+from autorel.stats import ROUNDING
 
 MAX_UNJUDGED = 0.05
 MAX_MODEL_SHARE_GAP = 0.05
+Outcome = Literal["better", "worse", "same", "unclear", "withheld"]
 
 
 class Verdict(NamedTuple):
-    outcome: Literal["better", "worse", "same", "unclear", "withheld"]
+    outcome: Outcome
     words: str
 
 
-def withheld(judged: dict[str, float], k: int) -> Verdict | None:
+def too_many_unjudged(judged: dict[str, float], k: int) -> Verdict | None:
     """Unjudged results count as worthless, which punishes the ranker that finds new products."""
     name = min(judged, key=lambda name: judged[name])
     if 1 - judged[name] <= MAX_UNJUDGED + ROUNDING:
@@ -37,15 +39,14 @@ def unevenly_graded(model_shares: dict[str, float], k: int) -> Verdict | None:
     )
 
 
-def verdict(run: str, baseline: str, lead: Estimate, k: int, level: float, corrected: bool, alike: bool) -> Verdict:
+def verdict(run: str, baseline: str, lead: Interval, k: int, level: float, corrected: bool, alike: bool) -> Verdict:
     """``alike`` says that the two score the same on every query."""
     if alike and lead.value == 0:
         return Verdict("same", f"{run} and {baseline} have the same NDCG@{k} on every query.")
-    figures = f"NDCG@{k} {lead.value:+.4f} ({100 * level:g}% interval {lead.low:+.4f} to {lead.high:+.4f}), " + (
-        "corrected by people's labels" if corrected else "by the labels as they are"
-    )
+    basis = "corrected by people's labels" if corrected else "by the labels as they are"
+    evidence = f"NDCG@{k} {lead.value:+.4f} ({100 * level:g}% interval {lead.low:+.4f} to {lead.high:+.4f}), {basis}"
     if lead.low > 0:
-        return Verdict("better", f"{run} is better than {baseline}: {figures}.")
+        return Verdict("better", f"{run} is better than {baseline}: {evidence}.")
     if lead.high < 0:
-        return Verdict("worse", f"{run} is worse than {baseline}: {figures}.")
-    return Verdict("unclear", f"No clear difference between {run} and {baseline}: {figures}.")
+        return Verdict("worse", f"{run} is worse than {baseline}: {evidence}.")
+    return Verdict("unclear", f"No clear difference between {run} and {baseline}: {evidence}.")

@@ -9,15 +9,14 @@ from autorel.comparison.comparison import Comparison
 from autorel.comparison.facets import require_column
 from autorel.comparison.folder import CAUSES, IRRELEVANT, METRICS, PAGE, QUERIES, UNJUDGED, OutputFolder
 from autorel.comparison.judged_runs import Inputs, JudgedRuns
-from autorel.comparison.tables import irrelevant_table, query_table, slice_table, unjudged_table
+from autorel.comparison.tables import irrelevant_table, query_table, slice_table
 from autorel.console import say
 from autorel.errors import AutorelError
 from autorel.pipeline.command import Result, command
 from autorel.pipeline.inputs import files_of, grading_of, order_of, refuse_idle_keys, sources_of
 from autorel.pipeline.project import Project
 from autorel.qrels.ratings import human_ratings, model_ratings
-from autorel.report.comparison import comparison_page
-from autorel.report.comparison_summary import summary
+from autorel.report.comparison import comparison_page, summary
 from autorel.settings.compare import CompareSettings
 from autorel.tables.writing import write_table
 
@@ -48,29 +47,30 @@ def compare(settings: CompareSettings) -> Result:
     settings.require("runs", "[old.run,new.run]")
     files = files_of(settings, "runs", "labels", "human", "queries", "products")
     folder = OutputFolder(str(settings.output), files) if settings.output else None
-    judge = _cascade_labels(project)
-    depth = _depth(settings, judge is not None)
+    model = _cascade_labels(project)
+    depth = _depth(settings, model is not None)
     inputs = _inputs(project)
     for column in by:
         require_column(inputs.sources, column)
-    study = JudgedRuns(inputs, grading_of(project, [*inputs.labels, *inputs.human]), settings.k, judge, depth)
-    if folder and study.labelled is not None:  # First, since they may have cost money and what follows may fail.
-        folder.keep_labels(study.labelled)
-    comparison = Comparison(study, settings.level, by)
-
-    page, text, causes = comparison_page(comparison), summary(comparison.metrics), slice_table(comparison)
-    tables = {QUERIES: query_table(comparison), IRRELEVANT: irrelevant_table(study), UNJUDGED: unjudged_table(study)}
+    judged = JudgedRuns(inputs, grading_of(project, [*inputs.labels, *inputs.human]), settings.k, model, depth)
+    if folder and judged.labelled is not None:  # First, since they may have cost money and what follows may fail.
+        folder.keep_labels(judged.labelled)
+    comparison = Comparison(judged, settings.level, by)
+    metrics, causes, unjudged = comparison.metrics(), slice_table(comparison), judged.unjudged(settings.k)
+    tables = {QUERIES: query_table(comparison), IRRELEVANT: irrelevant_table(judged)}
+    tables[UNJUDGED] = judged.table(unjudged) if len(unjudged) else None
+    page, text = comparison_page(comparison, metrics, tables[IRRELEVANT]), summary(metrics)
     if folder:
         for name, table in tables.items():
             folder.write(name, table)
         if guarded := write_table(causes, folder.path / CAUSES, guard=not settings.verbatim):
             say(f"Guarded {guarded:,} cells of {CAUSES} that a spreadsheet would run. verbatim=true leaves them as is.")
-        write_bytes(folder.path / METRICS, msgspec.json.format(msgspec.json.encode(comparison.metrics)))
+        write_bytes(folder.path / METRICS, msgspec.json.format(msgspec.json.encode(metrics)))
         write_bytes(folder.path / PAGE, page.encode())
         text += f"\nThe report is in {folder.path / PAGE}"
-    tables |= {CAUSES: causes, "labelled": study.labelled}
+    tables |= {CAUSES: causes, "labelled": judged.labelled}
     named = {name.partition(".")[0]: table for name, table in tables.items() if table is not None}
-    return Result(comparison.metrics, text, page, named)
+    return Result(metrics, text, page, named)
 
 
 def _cascade_labels(project: Project[CompareSettings]) -> "CascadeLabels | None":

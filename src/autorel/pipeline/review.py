@@ -10,12 +10,12 @@ from autorel.data.grades import Scale
 from autorel.errors import AutorelError
 from autorel.pipeline.command import Result, command
 from autorel.pipeline.project import Project
-from autorel.queues.audit import about_cascade, findings
-from autorel.queues.grade_store import grades_path, judged_pairs, stated_splits, take_back
+from autorel.queues.audit import queue_info, findings
+from autorel.queues.grade_store import grades_path, judged_pairs, stated_splits, store_grades
 from autorel.queues.picking import IDS, Picker
 from autorel.queues.queue_files import config_of, require_new, write_queue
-from autorel.queues.queues import LABEL, UNJUDGED, About, Pick, Queue
-from autorel.queues.responses import read_filled
+from autorel.queues.queues import LABEL, UNJUDGED, QueueInfo, Pick, Queue
+from autorel.queues.responses import read_responses
 from autorel.settings.review import ReviewSettings
 from autorel.settings.values import as_typed
 from autorel.tables.files import File, find_files
@@ -43,7 +43,7 @@ def review(settings: ReviewSettings) -> Result:
     settings.refuse(["columns.label"], f"in review, which takes people's grades in a column {LABEL!r}")
     if settings.filled is not None:
         settings.refuse(["input", "output", "pick", "size", "seed", "columns", "grades", "verbatim"], "with filled=")
-        return _take_back(Project(settings))
+        return _receive(Project(settings))
     if settings.input is not None:
         settings.refuse(["ignore", "rater"], "without filled=")
         return _send(Project(settings))
@@ -58,15 +58,15 @@ def _send(project: Project[ReviewSettings]) -> Result:
     guard = not settings.verbatim
     if output_format(output) not in ("csv", "tsv"):
         settings.refuse(["verbatim"], "outside CSV and TSV files")
-    files, about = find_files(settings.input, "input"), _about(project, pick)
-    picker = Picker(pick, size, settings.seed % 2**32, Scale(tuple(about.grades)), project.state.columns)
+    files, info = find_files(settings.input, "input"), _queue_info(project, pick)
+    picker = Picker(pick, size, settings.seed % 2**32, Scale(tuple(info.grades)), project.state.columns)
     picker.named = [role for role in vars(picker.columns) if f"columns.{role}" in settings.given]
     if pick == "uncertain":
         picker.judged, picker.splits = judged_pairs(home), stated_splits(home)
     elif pick == "queries":
         picker.trained = home.trained_queries(home.cascade())
     rows = picker.choose(files, _encoding(settings, files))
-    queue = Queue(structs.replace(about, pick=UNJUDGED) if pick == "uncertain" and not picker.graded_ else about, rows)
+    queue = Queue(structs.replace(info, pick=UNJUDGED) if pick == "uncertain" and not picker.graded_ else info, rows)
     for role in IDS:
         if (key := f"columns.{role}") in settings.given and role not in queue.rows.column_names:
             raise AutorelError(f"{key}={settings.given[key]} would have no effect, as the input has no such ids.")
@@ -83,14 +83,12 @@ def _send(project: Project[ReviewSettings]) -> Result:
     }
     short = (queries if pick == "queries" else queue.rows["weight"].to_numpy().sum()) < size
     lines = [
-        f"Wrote {len(queue.rows):,} {which[queue.about.pick]} to {output}."
+        f"Wrote {len(queue.rows):,} {which[queue.info.pick]} to {output}."
         + (" The input has no more." if short else "")
     ]
     workdir = f" workdir={as_typed(settings.workdir)}" if settings.sets("workdir") else ""
     if config := config_of(output):
-        lines.append(
-            f"Import it into a Label Studio project whose labelling config is {config}, and export that as JSON."
-        )
+        lines.append(f"Import it into a Label Studio project whose labelling config is {config}, and export JSON.")
     else:
         lines.append(f"People put one of {queue.scale} in the column {LABEL!r}.")
     lines.append(f"Then: autorel review filled={'export.json' if config else as_typed(output)}{workdir}")
@@ -98,37 +96,35 @@ def _send(project: Project[ReviewSettings]) -> Result:
     return Result({"pairs": len(blank), "queries": int(queries)}, "\n".join(lines), tables={"queue": blank})
 
 
-def _about(project: Project[ReviewSettings], pick: Pick) -> About:
+def _queue_info(project: Project[ReviewSettings], pick: Pick) -> QueueInfo:
     """Unjudged pairs can go to people before there is a cascade, if the grades are known."""
     if project.home.has_cascade() or pick != "uncertain":
         project.settings.refuse(["grades"], "in review, which takes the cascade's grades")
-        return about_cascade(project.home, pick)
+        return queue_info(project.home, pick)
     if not project.scale:
         raise AutorelError(
             f"{project.home.root} has no cascade. Name another workdir=, or list the grades with grades=[…]."
         )
-    return About(pick, list(project.scale.names), cascade="", goal=0.0, basis="")
+    return QueueInfo(pick, list(project.scale.names), cascade="", goal=0.0, basis="")
 
 
-def _take_back(project: Project[ReviewSettings]) -> Result:
+def _receive(project: Project[ReviewSettings]) -> Result:
     home, files = project.home, find_files(project.settings.filled, "filled")
     in_use = home.cascade().fingerprint if home.has_cascade() else None
     encoding, rater = _encoding(project.settings, files), as_text(project.settings.rater)
     lines, stored = [], []
-    for filled in read_filled(files, home, project.state.ignore, encoding, rater):
-        lines += findings(take_back(home, filled), in_use)
-        stored.append(str(grades_path(home, filled.queue)))
-        if filled.queue.about.pick == "queries":
-            lines.append(
-                f"To correct a comparison with them, give compare human={as_typed(grades_path(home, filled.queue))}"
-            )
-        elif filled.queue.about.pick == UNJUDGED:
-            lines.append(f"To compare with them, add {as_typed(grades_path(home, filled.queue))} to compare's labels=.")
+    for graded in read_responses(files, home, project.state.ignore, encoding, rater):
+        lines += findings(store_grades(home, graded), in_use)
+        stored.append(path := str(grades_path(home, graded.queue)))
+        if graded.queue.info.pick == "queries":
+            lines.append(f"To correct a comparison with them, give compare human={as_typed(path)}")
+        elif graded.queue.info.pick == UNJUDGED:
+            lines.append(f"To compare with them, add {as_typed(path)} to compare's labels=.")
     return Result({"files": stored}, "\n".join(lines))
 
 
 def _encoding(settings: ReviewSettings, files: Sequence[File]) -> str:
-    """Not the one that is remembered: that is the labelled data's, and autorel wrote these files as UTF-8."""
+    """The remembered encoding is the labelled data's, and does not apply: autorel wrote these files as UTF-8."""
     if all(file.format in ("parquet", "xlsx") for file in files):
         settings.refuse(["encoding"], "without a text file")
     return settings.encoding

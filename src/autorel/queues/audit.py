@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from autorel.data.splits import MIN_QUERIES
-from autorel.queues.grade_store import medians
-from autorel.queues.queues import UNJUDGED, About, Pick
-from autorel.queues.responses import Filled
+from autorel.queues.queues import UNJUDGED, QueueInfo, Pick
+from autorel.queues.responses import GradedQueue
 from autorel.routing.guarantee import lower_bound
 from autorel.stats import Estimate, clustered_interval
 from autorel.store.workdir import Workdir
@@ -17,8 +16,8 @@ LEVEL = 0.9
 SKIPPED = "This audit cannot tell: its verdict rests on the pairs that people skipped being right. Have them graded."
 
 
-def about_cascade(workdir: Workdir, pick: Pick) -> About:
-    """Note the cascade's target as an accuracy now, since it may be another cascade's by the time grades return."""
+def queue_info(workdir: Workdir, pick: Pick) -> QueueInfo:
+    """Record the cascade's target as an accuracy, since the cascade may change before the grades come back."""
     cascade = workdir.cascade()
     target = cascade.target
     goal, basis = cascade.accuracy, "the accuracy that the cascade was tuned to"
@@ -28,7 +27,7 @@ def about_cascade(workdir: Workdir, pick: Pick) -> About:
         rows = workdir.held_out(cascade).of_split("calibration")
         goal = float((rows.probabilities.argmax(2) == rows.labels).mean(1).max()) - target.drop
         basis = f"the target ({target.drop:g} under the best single stage on the calibration rows)"
-    return About(pick, cascade.grades, cascade.fingerprint, goal, basis)
+    return QueueInfo(pick, cascade.grades, cascade.fingerprint, goal, basis)
 
 
 @dataclass(frozen=True)
@@ -54,52 +53,43 @@ def measure(right: np.ndarray, groups: np.ndarray, goal: float) -> Audit:
     return Audit(clustered_interval(right, groups, LEVEL), len(right), above.queries, more)
 
 
-def findings(filled: Filled, cascade: str | None) -> list[str]:
+def findings(graded: GradedQueue, cascade: str | None) -> list[str]:
     """What a queue's grades show, in sentences. ``cascade`` is the fingerprint of the one in use."""
-    queue, about = filled.queue, filled.queue.about
-    rows, labels = medians(filled)
-    table = queue.rows.take(rows)
+    table, info, (rows, labels) = graded.queue.rows, graded.queue.info, graded.medians
     weights = table["weight"].to_numpy() * table["by_model"].to_numpy()
-    right = np.repeat(1.0 * (table["grade"].to_numpy() == labels), weights)
-    if about.pick == UNJUDGED:
+    groups = query_groups(table["query"].to_pylist())
+    right = np.zeros(len(table), bool)
+    right[rows] = table["grade"].to_numpy()[rows] == labels
+    counted = np.repeat(rows, weights[rows])
+    if info.pick == UNJUDGED:
         return ["The grades count in the next fit."]
-    if about.pick == "uncertain":
+    if info.pick == "uncertain":
         return [
-            f"People changed {int((1 - right).sum()):,} of the model's {len(right):,} grades. These pairs were picked "
-            "for being hard, so they say nothing of its accuracy. Those of training queries count in the next fit."
+            f"People changed {(~right[counted]).sum():,} of the model's {len(counted):,} grades. These pairs were "
+            "picked for being hard, so they say nothing of its accuracy. The grades count in the next fit."
         ]
     lines = []
-    if len(right):
-        audit = measure(right, np.repeat(query_groups(table["query"].to_pylist()), weights), about.goal)
+    if len(counted):
+        audit = measure(right[counted], groups[counted], info.goal)
+        # People skip hard pairs, so a goal must also hold with the blanks before the last grade counted as wrong.
+        seen = np.repeat(np.arange(rows[-1] + 1), weights[: rows[-1] + 1])
+        doubtful = audit.holds(info.goal) and not measure(right[seen], groups[seen], info.goal).holds(info.goal)
         value, low, high = audit.accuracy
         lines += [
             f"The accuracy is {value:.3f} ({LEVEL:.0%} interval {low:.3f} to {high:.3f}), "
             f"from {audit.pairs:,} pairs of {audit.queries:,} queries.",
-            _verdict(audit, about) if _stands(audit, filled) else SKIPPED,
+            SKIPPED if doubtful else _verdict(audit, info),
         ]
-    if blank := len(queue.rows) - len(rows):
+    if blank := len(table) - len(rows):
         lines.append(f"{blank:,} pairs have no grade yet.")
-    if cascade != about.cascade:
-        lines.append("The cascade has changed since this queue was written, and these figures are the earlier one's.")
+    if cascade != info.cascade:
+        lines.append("The cascade has changed since this queue was written, so this is the earlier one's accuracy.")
     return [*lines, "The grades count in the next fit."]
 
 
-def _stands(audit: Audit, filled: Filled) -> bool:
-    """People skip hard pairs, so a goal must also hold with those counted wrong. Stopping early skips nothing."""
-    goal, (rows, labels) = filled.queue.about.goal, medians(filled)
-    if not audit.holds(goal):
-        return True
-    table = filled.queue.rows.slice(0, rows[-1] + 1)
-    right = np.zeros(len(table), bool)
-    right[rows] = table["grade"].to_numpy()[rows] == labels
-    weights = table["weight"].to_numpy() * table["by_model"].to_numpy()
-    groups = query_groups(table["query"].to_pylist())
-    return bool(measure(np.repeat(right, weights), np.repeat(groups, weights), goal).holds(goal))
-
-
-def _verdict(audit: Audit, about: About) -> str:
-    basis, goal = about.basis.capitalize(), f"{about.goal:.3f}"
-    match audit.holds(about.goal):
+def _verdict(audit: Audit, info: QueueInfo) -> str:
+    basis, goal = info.basis.capitalize(), f"{info.goal:.3f}"
+    match audit.holds(info.goal):
         case True:
             return f"{basis} still holds: the whole interval is above {goal}."
         case False:
@@ -110,4 +100,4 @@ def _verdict(audit: Audit, about: About) -> str:
         advice = f"About {audit.more_queries:,} more queries would settle it."
     else:
         advice = "A larger size= may settle it."
-    return f"This audit cannot tell whether {about.basis} holds, which takes an accuracy of {goal}. {advice}"
+    return f"This audit cannot tell whether {info.basis} holds, which takes an accuracy of {goal}. {advice}"

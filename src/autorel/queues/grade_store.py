@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
@@ -13,7 +14,7 @@ from autorel.console import say
 from autorel.data.labels import Labelled, labelled_table, merge_ratings
 from autorel.data.splits import TRAIN
 from autorel.queues.queues import ID, LABEL, Queue, load_queue
-from autorel.queues.responses import Filled, Response
+from autorel.queues.responses import GradedQueue, Response
 from autorel.store import documents
 from autorel.store.workdir import Workdir
 from autorel.tables.text import pair_key
@@ -27,46 +28,38 @@ def grades_path(workdir: Workdir, queue: Queue) -> Path:
     return workdir.reviewed / f"{queue.name}.parquet"
 
 
-def stored(workdir: Workdir, queue: Queue) -> Filled:
+def stored(workdir: Workdir, queue: Queue) -> GradedQueue:
     if not (path := grades_path(workdir, queue)).exists():
-        return Filled(queue)
+        return GradedQueue(queue)
     table, rows = documents.load_table(path), {id: row for row, id in enumerate(queue.ids)}
     folders = msgspec.json.decode((table.schema.metadata or {}).get(b"autorel", b"{}"))
     responses: dict[str, Response] = {}
     for record in table.to_pylist():
         ratings = record["ratings"]
-        for rater, place in zip(record.get("raters", [UNNAMED] * len(ratings)), ratings, strict=True):
+        for rater, grade in zip(record.get("raters", [UNNAMED] * len(ratings)), ratings, strict=True):
             response = responses.setdefault(rater, Response(rater, folders.get(rater, "")))
-            response.places.setdefault(rows[record[ID]], []).append(place)
-    return Filled(queue, list(responses.values()))
+            response.grades.setdefault(rows[record[ID]], []).append(grade)
+    return GradedQueue(queue, list(responses.values()))
 
 
-def medians(filled: Filled) -> tuple[np.ndarray, np.ndarray]:
-    """The rows that have grades, in the queue's order, and each one's label."""
-    rows = [row for row in sorted(filled.ratings) for _ in filled.ratings[row]]
-    places = np.array([place for row in sorted(filled.ratings) for place in filled.ratings[row]])
-    firsts, labels, _ = merge_ratings(rows, places[:, None], len(filled.queue.scale))
-    return np.array(rows)[firsts], labels
-
-
-def take_back(workdir: Workdir, filled: Filled) -> Filled:
-    """Store each rater's grades over their own earlier ones for the same rows, and give all that the queue has now."""
-    queue = filled.queue
+def store_grades(workdir: Workdir, graded: GradedQueue) -> GradedQueue:
+    """Store the grades, and return all that the queue now has. A rater's new grade for a row replaces their old one."""
+    queue = graded.queue
     with workdir.lock("review", "taking grades back"):
-        before = stored(workdir, queue).ratings
-        by_rater = {response.rater: response for response in stored(workdir, queue).responses}
-        for response in filled.responses:
+        earlier = stored(workdir, queue)
+        before, by_rater = earlier.ratings, {response.rater: response for response in earlier.responses}
+        for response in graded.responses:
             rater = _rater_of(response, by_rater)
             if rater not in by_rater and UNNAMED in by_rater:
                 _claim(response, by_rater[UNNAMED])
             own = by_rater.setdefault(rater, Response(rater, response.folder))
-            if changed := sum(own.places.get(row, places) != places for row, places in response.places.items()):
+            if changed := sum(own.grades.get(row, grades) != grades for row, grades in response.grades.items()):
                 say(
                     f"This replaces {changed:,} earlier grades of the rater {rater!r}. If those were someone else's, "
                     f"bring them back: autorel review filled={_set_aside(workdir, queue, own)} rater=NAME"
                 )
-            own.places |= response.places
-        now = Filled(queue, [response for response in by_rater.values() if response.places])
+            own.grades |= response.grades
+        now = GradedQueue(queue, [response for response in by_rater.values() if response.grades])
         _save(workdir, now)
     changed = sum(before[row] != now.ratings[row] for row in before)
     say(
@@ -81,39 +74,39 @@ def _rater_of(response: Response, by_rater: dict[str, Response]) -> str:
     """Files of one name in different folders are different people's, unless one is a copy of the other."""
     for rater in (response.rater, f"{PurePosixPath(response.folder).name}/{response.rater}"):
         other = by_rater.get(rater)
-        if not other or not other.folder or response.folder in ("", other.folder) or other.places == response.places:
+        if not other or not other.folder or response.folder in ("", other.folder) or other.grades == response.grades:
             return rater
     return f"{response.folder}/{response.rater}"
 
 
 def _claim(response: Response, unnamed: Response) -> None:
-    """Take a file's grades out of those stored without a name, if they are all there, so that it counts once."""
-    shared = {row: places for row, places in response.places.items() if row in unnamed.places}
-    if all(Counter(places) <= Counter(unnamed.places[row]) for row, places in shared.items()):
-        for row, places in shared.items():
-            if rest := list((Counter(unnamed.places.pop(row)) - Counter(places)).elements()):
-                unnamed.places[row] = rest
+    """If the grades stored without a rater include all of this file's, remove those, so that the file counts once."""
+    shared = {row: grades for row, grades in response.grades.items() if row in unnamed.grades}
+    if all(Counter(grades) <= Counter(unnamed.grades[row]) for row, grades in shared.items()):
+        for row, grades in shared.items():
+            if rest := list((Counter(unnamed.grades.pop(row)) - Counter(grades)).elements()):
+                unnamed.grades[row] = rest
 
 
 def _set_aside(workdir: Workdir, queue: Queue, response: Response) -> Path:
     """Write a rater's grades as a filled queue, which counts for nothing until it is taken back."""
-    ids, names = queue.ids, queue.about.grades
-    rows = [{ID: ids[row], LABEL: names[place]} for row, places in response.places.items() for place in places]
+    ids, names = queue.ids, queue.info.grades
+    rows = [{ID: ids[row], LABEL: names[grade]} for row, grades in response.grades.items() for grade in grades]
     path = workdir.reviewed / "replaced" / f"{hashlib.sha256(msgspec.json.encode(rows)).hexdigest()[:10]}.csv"
     write_table(pa.Table.from_pylist(rows), path)
     return path
 
 
-def _save(workdir: Workdir, filled: Filled) -> None:
-    queue, (rows, labels) = filled.queue, medians(filled)
+def _save(workdir: Workdir, graded: GradedQueue) -> None:
+    queue, (rows, labels) = graded.queue, graded.medians
     given = [
-        [(each.rater, place) for each in filled.responses for place in each.places.get(row, [])]
+        [(each.rater, grade) for each in graded.responses for grade in each.grades.get(row, [])]
         for row in rows.tolist()
     ]
     table = queue.texts.take(rows).append_column(LABEL, queue.scale.decode(labels))
-    table = table.append_column("ratings", pa.array([[place for _, place in row] for row in given]))
+    table = table.append_column("ratings", pa.array([[grade for _, grade in row] for row in given]))
     table = table.append_column("raters", pa.array([[rater for rater, _ in row] for row in given]))
-    folders = msgspec.json.encode({each.rater: each.folder for each in filled.responses})
+    folders = msgspec.json.encode({each.rater: each.folder for each in graded.responses})
     write_table(table.replace_schema_metadata({"autorel": folders}), grades_path(workdir, queue))
 
 
@@ -136,18 +129,18 @@ def _keys(table: pa.Table) -> list[bytes]:
 
 
 def with_reviewed(labelled: Labelled, workdir: Workdir) -> Labelled:
-    """Add the grades that came back. An audit's take their query's split, and uncertain picks may only train.
+    """Add people's grades from review. Audited pairs take their query's split, and uncertain picks may only train.
 
     Those were picked for being hard, so among held-out rows they would bias the calibration and the report.
     """
-    returned = _all_returned(workdir, labelled)
-    given = [(each.queue, row, place) for each in returned for row, places in each.ratings.items() for place in places]
+    queues = _graded_queues(workdir, labelled)
+    given = [(each.queue, row, grade) for each in queues for row, grades in each.ratings.items() for grade in grades]
     if not given:
         return labelled
     queries, titles = ([queue.rows[name][row].as_py() for queue, row, _ in given] for name in ("query", "title"))
     splits, labelled = labelled.splits_of(queries), labelled.overruled_on(queries, titles)
     keys, own = list(map(pair_key, queries, titles)), set(_keys(labelled.table))
-    hard = np.array([queue.about.pick == "uncertain" for queue, _, _ in given])
+    hard = np.array([queue.info.pick == "uncertain" for queue, _, _ in given])
     unused = {
         "are in the data already": np.array([key in own for key in keys]),
         "were picked as uncertain and have held-out queries": hard & (splits != TRAIN),
@@ -159,20 +152,18 @@ def with_reviewed(labelled: Labelled, workdir: Workdir) -> Labelled:
         if pairs := {keys[row] for row in np.flatnonzero(mask)} - counted:
             notes.append(f" Left out {len(pairs):,} that {reason}.")
             counted |= pairs
-    ratings = np.where(usable, [place for _, _, place in given], -1)[:, None]
+    ratings = np.where(usable, [grade for _, _, grade in given], -1)[:, None]
     added = labelled_table(queries, titles, splits, *merge_ratings(keys, ratings, len(labelled.scale)))
     say(f"Added {len(added):,} pairs from review.{''.join(notes)}")
     return replace(labelled, table=pa.concat_tables([labelled.table, added.cast(labelled.table.schema)]))
 
 
-def _all_returned(workdir: Workdir, labelled: Labelled) -> list[Filled]:
-    returned = []
+def _graded_queues(workdir: Workdir, labelled: Labelled) -> Iterator[GradedQueue]:
     for path in sorted(workdir.reviewed.glob("*.parquet")):
         queue = load_queue(workdir, path.stem)
         if queue is None:
             raise documents.damaged(path, f"its queue is not in {workdir.queues}")
         if queue.scale.same_as(labelled.scale):
-            returned.append(stored(workdir, queue))
+            yield stored(workdir, queue)
         else:
             say(f"Left out {path}, which is graded {queue.scale}.")
-    return returned

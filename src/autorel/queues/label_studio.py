@@ -20,10 +20,10 @@ DIGITS, LETTERS = "0123456789", "qwetasdfgzxcvbyiopjklnm"
 def tasks(queue: Queue) -> bytes:
     made: list[dict[str, Any]] = [{"data": data} for data in queue.texts.to_pylist()]
     for task, row in zip(made, queue.rows.to_pylist(), strict=True):
-        if queue.about.pick == "uncertain" and row["grade"] >= 0:
-            value = {"choices": [queue.about.grades[row["grade"]]]}
+        if queue.info.pick == "uncertain" and row["grade"] >= 0:
+            value = {"choices": [queue.info.grades[row["grade"]]]}
             result = [{"from_name": LABEL, "to_name": "title", "type": "choices", "value": value}]
-            task["predictions"] = [{"model_version": queue.about.cascade, "score": row["confidence"], "result": result}]
+            task["predictions"] = [{"model_version": queue.info.cascade, "score": row["confidence"], "result": result}]
     content = msgspec.json.encode(made)
     if len(made) > MAX_TASKS or len(content) > MAX_BYTES:
         raise AutorelError(f"Label Studio imports {MAX_TASKS:,} tasks or 50 MB at most. Lower size=.")
@@ -44,7 +44,7 @@ def hotkeys(scale: Scale) -> list[str]:
 def labelling_config(queue: Queue) -> bytes:
     choices = [
         f"    <Choice value={quoteattr(name)}" + (f' hotkey="{key}"/>' if key else "/>")
-        for name, key in zip_longest(queue.about.grades, hotkeys(queue.scale))
+        for name, key in zip_longest(queue.info.grades, hotkeys(queue.scale))
     ]
     lines = [
         "<View>",

@@ -7,7 +7,7 @@ from autorel.errors import AutorelError
 
 
 def places_of(labels: Sequence[str], scale: Scale, where: Callable[[int], str], fix: str) -> list[int]:
-    """Each label's place on the scale, or -1 for an empty one. ``where`` names a row for the error."""
+    """Each label's grade on the scale, or -1 for an empty one. ``where`` names a row for the error."""
     known = {"", *map(parse_label, scale.names)}
     if strays := {label for label in set(labels) if parse_label(label) not in known}:
         row = next(row for row, label in enumerate(labels) if label in strays)

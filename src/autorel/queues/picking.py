@@ -1,8 +1,9 @@
 """Choosing a queue's rows in one pass, in memory that does not grow with the input.
 
-Each row draws a priority and belongs to a unit (its pair, itself or its query). The first units by priority win.
+What is sampled, the unit, is a pair, a row or a query. Each draws a priority, and the lowest ``size`` are kept.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -38,10 +39,8 @@ class Row(NamedTuple):
     by_model: bool
 
 
-class Drawn(NamedTuple):
-    priority: float
-    unit: object
-    row: Row
+Drawn = tuple[float, object, Row]
+"""A priority, a unit, and one of its rows."""
 
 
 @dataclass
@@ -107,32 +106,28 @@ class Picker:
         if self.pick == "uncertain" and graded:
             taken = taken[self._would_train(columns.text(batch.take(taken), "query") or [])]
         rows = self._rows(batch.take(taken), columns, confidences[taken], source)
-        for place, row in zip(taken.tolist(), rows, strict=True):
+        for index, row in zip(taken.tolist(), rows, strict=True):
             pair = pair_key(row.query, row.title) if row.query and row.title else None
             by_person = row.grade >= 0 and not row.by_model
             if self.pick == "queries" and row.query:
-                yield Drawn(priorities[place], hashes[place], row)
+                yield priorities[index], hashes[index], row
             elif self.pick == "random" and pair and row.by_model:
-                yield Drawn(priorities[place], first + place, row)
+                yield priorities[index], first + index, row
             elif self.pick == "uncertain" and pair and not by_person and pair not in self.judged:
                 # A comparison needs each unjudged pair of ids, though two may share their text.
-                yield Drawn(priorities[place], pair if graded else row, row)
+                yield priorities[index], pair if graded else row, row
 
     def _columns(self, table: pa.Table, source: str) -> Columns:
         """The user's name for each column, or the usual one where this table lacks it."""
-        found = {role for role in vars(self.columns) if self._has(table, self.columns, role)}
+        found = {role for role in vars(self.columns) if has_columns(table.column_names, self.columns.needs(role))}
         columns = Columns(**{role: getattr(self.columns, role) for role in {*found, *self.named}})
         for role, key in (("query", "queries"), ("title", "products")):
-            if not self._has(table, columns, role):
+            if not has_columns(table.column_names, columns.needs(role)):
                 raise AutorelError(
                     f"{source} has no {role} for people to read. Name its column with columns.{role}=NAME, "
                     f"or, if compare wrote the file, give compare {key}=FILE."
                 )
         return columns
-
-    @staticmethod
-    def _has(table: pa.Table, columns: Columns, role: str) -> bool:
-        return has_columns(table.column_names, columns.needs(role))
 
     def _would_train(self, queries: list[str]) -> np.ndarray:
         """A mask of the queries whose grades the next fit would train on. Hard pairs of the others go unused."""
@@ -142,7 +137,7 @@ class Picker:
         return assign_splits([*self.splits, *queries], stated, carve=False)[len(self.splits) :] == TRAIN
 
     def _scrambled(self, hashes: np.ndarray) -> np.ndarray:
-        """A draw for each query that is the same in every batch, and owes nothing to the query's split."""
+        """A draw for each query that is the same in every batch, and independent of the query's split."""
         salt, multiplier = np.random.default_rng(self.seed).integers(2**64, size=2, dtype=np.uint64)
         return (hashes ^ salt) * (multiplier | np.uint64(1)) / 2.0**64
 
@@ -154,8 +149,8 @@ class Picker:
         grades = places_of(column("grade"), self.scale, lambda _: source, "Name the workdir= whose cascade graded it.")
         by_model = [grade >= 0 and stage != HUMAN for grade, stage in zip(grades, column("stage"), strict=True)]
         ids = [column(columns.names(role)[0]) for role in IDS]
-        sureness = [None if np.isnan(value) else value for value in confidences.tolist()]
-        return map(Row, *ids, *columns.pairs(table), grades, sureness, by_model)
+        stated = [None if np.isnan(value) else value for value in confidences.tolist()]
+        return map(Row, *ids, *columns.pairs(table), grades, stated, by_model)
 
 
 WANTED = {
@@ -167,9 +162,7 @@ WANTED = {
 
 def _table(rows: list[Row]) -> pa.Table:
     """A row that was drawn twice is asked about once, and counts twice."""
-    weights: dict[Row, int] = {}
-    for row in rows:
-        weights[row] = weights.get(row, 0) + 1
+    weights = Counter(rows)
     kinds = [*[pa.string()] * 4, pa.int64(), pa.float64(), pa.bool_()]
     columns = dict(zip(Row._fields, map(pa.array, zip(*weights, strict=True), kinds), strict=True))
     absent = [name for name in IDS if not any(columns[name].to_pylist())]

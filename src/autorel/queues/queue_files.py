@@ -41,7 +41,7 @@ def write_queue(queue: Queue, output: str, guard: bool = True) -> int:
                 stream.write(content)
         return 0
     table = queue.texts.append_column(LABEL, pa.nulls(len(queue.rows), pa.string()))
-    if queue.about.pick == "uncertain":
+    if queue.info.pick == "uncertain":
         table = table.append_column("grade", queue.scale.decode(queue.rows["grade"].to_numpy()))
         table = table.append_column("confidence", pc.round(queue.rows["confidence"], 3))
     if (format := output_format(output)) not in ("csv", "tsv"):

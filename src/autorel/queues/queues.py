@@ -3,7 +3,7 @@
 import hashlib
 import re
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Final, Literal
 
 import msgspec
@@ -25,11 +25,11 @@ TEXTS = ("query_id", "product_id", "query", "title")
 
 Pick = Literal["uncertain", "random", "queries"]
 UNJUDGED: Final = "unjudged"
-"""Stands for the pick when no model has graded the input, so that no pair was picked for being hard."""
+"""The stored pick when no model had graded the input, so that the pairs are a random sample and not the hardest."""
 
 
-class About(msgspec.Struct):
-    """How a queue was picked, and from which cascade: ``goal`` is the accuracy to hold it to, and ``basis`` why."""
+class QueueInfo(msgspec.Struct):
+    """How a queue was picked, and from which cascade. An audit tests the accuracy ``goal``, which ``basis`` names."""
 
     pick: Pick | Literal["unjudged"]
     grades: list[str]
@@ -40,17 +40,17 @@ class About(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Queue:
-    """``rows`` has the ``TEXTS`` that the input had, ``grade`` (a place on the scale, or -1), ``confidence``,
+    """``rows`` has the ``TEXTS`` that the input had, ``grade`` (an index on the scale, or -1), ``confidence``,
     ``by_model``, and ``weight`` (how many of the picked rows were this one).
     """
 
-    about: About
+    info: QueueInfo
     rows: pa.Table
 
     @cached_property
     def name(self) -> str:
         """The same pairs picked the same way are one queue, whatever files it is written to."""
-        return "r" + hashlib.sha256(msgspec.json.encode([self.about, self.rows.to_pydict()])).hexdigest()[:10]
+        return "r" + hashlib.sha256(msgspec.json.encode([self.info, self.rows.to_pydict()])).hexdigest()[:10]
 
     @property
     def ids(self) -> list[str]:
@@ -58,7 +58,7 @@ class Queue:
 
     @property
     def scale(self) -> Scale:
-        return Scale(tuple(self.about.grades))
+        return Scale(tuple(self.info.grades))
 
     @property
     def texts(self) -> pa.Table:
@@ -66,7 +66,7 @@ class Queue:
         return self.rows.select(names).add_column(0, ID, pa.array(self.ids))
 
     def save(self, workdir: Workdir) -> None:
-        table = self.rows.replace_schema_metadata({"autorel": msgspec.json.encode(self.about)})
+        table = self.rows.replace_schema_metadata({"autorel": msgspec.json.encode(self.info)})
         write_table(table, workdir.queues / f"{self.name}.parquet")
 
 
@@ -76,7 +76,7 @@ def load_queue(workdir: Workdir, name: str) -> Queue | None:
         return None
     rows = documents.load_table(path)
     try:
-        queue = Queue(msgspec.json.decode((rows.schema.metadata or {}).get(b"autorel", b""), type=About), rows)
+        queue = Queue(msgspec.json.decode((rows.schema.metadata or {}).get(b"autorel", b""), type=QueueInfo), rows)
     except msgspec.DecodeError as error:
         raise documents.damaged(path, error) from error
     if queue.name != name:
@@ -84,20 +84,18 @@ def load_queue(workdir: Workdir, name: str) -> Queue | None:
     return queue
 
 
-class Register:
+class QueueIndex:
     """Finds the queue and row that an id stands for."""
 
     def __init__(self, workdir: Workdir) -> None:
         self.workdir = workdir
-        self._queues: dict[str, Queue | None] = {}
+        self._load = cache(partial(load_queue, workdir))
 
     def find(self, id: str) -> tuple[Queue, int] | None:
         match = ID_FORM.fullmatch(fold(id))
         if not match:
             return None
-        if match[1] not in self._queues:
-            self._queues[match[1]] = load_queue(self.workdir, match[1])
-        queue, row = self._queues[match[1]], int(match[0].partition("-")[2]) - 1
+        queue, row = self._load(match[1]), int(match[0].partition("-")[2]) - 1
         return (queue, row) if queue and 0 <= row < len(queue.rows) else None
 
     def require(self, id: str, source: str) -> tuple[Queue, int]:
@@ -113,13 +111,13 @@ class Register:
 
 def restored(table: pa.Table, workdir: Workdir) -> pa.Table:
     """A filled queue with its ids and text as they were before any spreadsheet. Other tables stay as they are."""
-    ids, register = find_column(table, ID), Register(workdir)
-    places = [] if ids is None else [register.find(id) for id in texts(ids)]
-    for index, name in enumerate(map(fold, table.column_names)):
-        if name in TEXTS and any(places):
+    ids, index = find_column(table, ID), QueueIndex(workdir)
+    origins = [] if ids is None else [index.find(id) for id in texts(ids)]
+    for column, name in enumerate(map(fold, table.column_names)):
+        if name in TEXTS and any(origins):
             values = [
-                place[0].rows[name][place[1]].as_py() if place and name in place[0].rows.column_names else own
-                for place, own in zip(places, texts(table.column(index)), strict=True)
+                origin[0].rows[name][origin[1]].as_py() if origin and name in origin[0].rows.column_names else own
+                for origin, own in zip(origins, texts(table.column(column)), strict=True)
             ]
-            table = table.set_column(index, name, pa.array(values, pa.string()))
+            table = table.set_column(column, name, pa.array(values, pa.string()))
     return table

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import PurePosixPath
+from statistics import median_low
 
+import numpy as np
 import pyarrow as pa
 
 from autorel.console import say
@@ -13,7 +15,7 @@ from autorel.data.grades import parse_label
 from autorel.errors import AutorelError
 from autorel.queues.label_studio import exported_labels
 from autorel.queues.labels import places_of
-from autorel.queues.queues import ID, LABEL, Queue, Register
+from autorel.queues.queues import ID, LABEL, Queue, QueueIndex
 from autorel.store.workdir import Workdir
 from autorel.tables.cells import texts
 from autorel.tables.columns import find_column
@@ -25,18 +27,18 @@ from autorel.tables.text import clean
 
 @dataclass
 class Response:
-    """One rater's grades for a queue: ``places`` on the scale by row, from a file in ``folder``.
+    """One rater's grades for a queue: ``grades`` has indices on the scale by row, from a file in ``folder``.
 
     The folder is empty unless the rater is named after the file.
     """
 
     rater: str
     folder: str = ""
-    places: dict[int, list[int]] = field(default_factory=dict)
+    grades: dict[int, list[int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Filled:
+class GradedQueue:
     """A queue with the grades that people gave to some of its rows."""
 
     queue: Queue
@@ -44,25 +46,29 @@ class Filled:
 
     @cached_property
     def ratings(self) -> dict[int, list[int]]:
-        """Everyone's places on the scale, by row."""
+        """Everyone's grades, by row."""
         ratings: dict[int, list[int]] = defaultdict(list)
         for response in self.responses:
-            for row, places in response.places.items():
-                ratings[row] += places
-        return {row: sorted(places) for row, places in ratings.items()}
+            for row, grades in response.grades.items():
+                ratings[row] += grades
+        return {row: sorted(grades) for row, grades in ratings.items()}
+
+    @cached_property
+    def medians(self) -> tuple[np.ndarray, np.ndarray]:
+        """The rows that have grades, in the queue's order, and each one's median grade, the lower on a tie."""
+        rows = sorted(self.ratings)
+        return np.array(rows, int), np.array([median_low(self.ratings[row]) for row in rows], int)
 
 
-def read_filled(
+def read_responses(
     files: Sequence[File], workdir: Workdir, ignore: Sequence[str], encoding: str, rater: str | None = None
-) -> list[Filled]:
-    """Grades are ``rater``'s if one is given, else those of Label Studio's users, else go by their file's name."""
-    register, ignored = Register(workdir), {parse_label(label) for label in ignore}
-    found: dict[str, Filled] = {}
-    distinct: dict[str, File] = {}
-    for file in files:  # A copy of a file is no second opinion.
-        distinct.setdefault(file.digest(), file)
-    for file in distinct.values():
-        given = [entry for entry in _labels(file, encoding, register) if entry[1].strip()]
+) -> list[GradedQueue]:
+    """The rater is ``rater`` if given, or else Label Studio's user, or else the file's name."""
+    index, ignored = QueueIndex(workdir), {parse_label(label) for label in ignore}
+    found: dict[str, GradedQueue] = {}
+    distinct = {file.digest(): file for file in reversed(files)}  # A copy of a file counts once, under its first name.
+    for file in reversed(distinct.values()):
+        given = [entry for entry in _labels(file, encoding, index) if entry[1].strip()]
         if not given:
             raise AutorelError(f"{file.name} has no grades yet. People put theirs under {LABEL!r}.")
         kept = [entry for entry in given if parse_label(entry[1]) not in ignored]
@@ -70,25 +76,21 @@ def read_filled(
             say(f"Left out {len(given) - len(kept):,} ignored labels of {file.name}.")
         groups = defaultdict(list)
         for id, label, user in kept:
-            queue, row = register.require(id, file.name)
-            found.setdefault(queue.name, Filled(queue))
+            queue, row = index.require(id, file.name)
+            found.setdefault(queue.name, GradedQueue(queue))
             groups[queue.name, rater or user].append((row, id, label))
         for (name, who), entries in groups.items():
             response = Response(who) if who else Response(file.plain_name.stem, str(PurePosixPath(file.path).parent))
-            _add(response, found[name].queue, entries, file.name)
+            rows, ids, labels = zip(*entries, strict=True)
+            fix = "Correct it, or leave it out with ignore=[…]."
+            grades = places_of(labels, found[name].queue.scale, lambda at: f"{file.name}, {ID} {ids[at]}", fix)  # noqa: B023
+            for row, grade in zip(rows, grades, strict=True):
+                response.grades.setdefault(row, []).append(grade)
             found[name].responses.append(response)
     return list(found.values())
 
 
-def _add(response: Response, queue: Queue, entries: list[tuple[int, str, str]], source: str) -> None:
-    rows, ids, labels = zip(*entries, strict=True)
-    fix = "Correct it, or leave it out with ignore=[…]."
-    places = places_of(labels, queue.scale, lambda at: f"{source}, {ID} {ids[at]}", fix)
-    for row, place in zip(rows, places, strict=True):
-        response.places.setdefault(row, []).append(place)
-
-
-def _labels(file: File, encoding: str, register: Register) -> list[tuple[str, str, str]]:
+def _labels(file: File, encoding: str, index: QueueIndex) -> list[tuple[str, str, str]]:
     """Each row's id, label and rater, if the file names one."""
     if file.format in ("json", "jsonl"):
         records = list(json_records(file, encoding))
@@ -96,19 +98,19 @@ def _labels(file: File, encoding: str, register: Register) -> list[tuple[str, st
             return list(exported_labels(records, file.name))
     table = concatenate(list(read_batches(file, [{ID: ""}, {LABEL: ""}], encoding)))
     ids = texts(find_column(table, ID))
-    _refuse_slipped_ids(table, ids, register, file.name)
+    _refuse_slipped_ids(table, ids, index, file.name)
     return [(id, label, "") for id, label in zip(ids, texts(find_column(table, LABEL)), strict=True)]
 
 
-def _refuse_slipped_ids(table: pa.Table, ids: list[str], register: Register, source: str) -> None:
-    """A spreadsheet may mangle a title, but only sorting some columns without the rest turns it into another row's."""
+def _refuse_slipped_ids(table: pa.Table, ids: list[str], index: QueueIndex, source: str) -> None:
+    """Refuse a file in which an id stands beside another row's title, as after sorting only some columns."""
     if (titles := find_column(table, "title")) is None:
         return
     known: dict[str, set[str]] = {}
     for id, title in zip(ids, map(clean, texts(titles)), strict=True):
         # A title with no letters may be what a spreadsheet made of its own, as 7 is of 007.
-        if (place := register.find(id)) and any(map(str.isalpha, title)):
-            queue, row = place
+        if (origin := index.find(id)) and any(map(str.isalpha, title)):
+            queue, row = origin
             if queue.name not in known:
                 known[queue.name] = set(queue.rows["title"].to_pylist())
             if title in known[queue.name] and title.casefold() != queue.rows["title"][row].as_py().casefold():

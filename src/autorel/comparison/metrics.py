@@ -1,0 +1,59 @@
+"""The contents of ``metrics.json``. ``docs/rankers.md`` explains each key."""
+
+from msgspec import Struct
+
+from autorel.comparison.intervals import Interval
+from autorel.comparison.slices import Slice
+from autorel.comparison.verdict import Outcome
+
+
+class RunMetrics(Struct, omit_defaults=True):
+    ndcg: float
+    precision: float
+    mrr: float
+    irrelevant: float
+    judged: float
+    model_share: float
+    ndcg_interval: tuple[float, float]
+    reachable: float
+    bad_queries: dict[str, int]
+    corrected: float | None = None
+    interval: tuple[float, float] | None = None
+    human_alone: Interval | None = None
+    labels_saved: int | None = None
+
+
+class Difference(Struct, omit_defaults=True):
+    outcome: Outcome
+    verdict: str
+    won: int
+    lost: int
+    tied: int
+    ndcg: Interval
+    precision: Interval
+    mrr: Interval
+    irrelevant: Interval
+    corrected: Interval | None = None
+    human_alone: Interval | None = None
+    labels_saved: int | None = None
+
+
+class HumanGrades(Struct):
+    queries: int
+    labels: int
+
+
+class Metrics(Struct, omit_defaults=True):
+    k: int
+    level: float
+    queries: int
+    grades: list[str | float]
+    gains: list[float]
+    relevant: str | float
+    baseline: str
+    verdicts: list[str]
+    runs: dict[str, RunMetrics]
+    differences: dict[str, Difference]
+    causes: dict[str, list[Slice]]
+    notes: list[str]
+    human: HumanGrades | None = None
