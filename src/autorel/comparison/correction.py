@@ -126,7 +126,9 @@ class Correction:
                 f"{texts[leaked][0]!r}, which would hide their bias. Have people judge a sample of other queries."
             )
         if trained.any():
-            judged.notes.append(f"The corrected figures leave out {trained.sum():,} queries that the stages trained on.")
+            judged.notes.append(
+                f"The corrected figures leave out {trained.sum():,} queries that the stages trained on."
+            )
         return queries[~trained]
 
     def _own_grades(self, queries: np.ndarray) -> Judgements:

@@ -6,7 +6,6 @@ import numpy as np
 from msgspec import Struct
 from scipy.special import stdtrit
 
-
 UNSEEN_CHANGE = 0.4
 """A few queries can agree by chance. So a mean's standard error is at least what one query this far off would give."""
 

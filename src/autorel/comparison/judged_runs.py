@@ -100,7 +100,9 @@ class JudgedRuns:
         wanted = self.unjudged(self._depth)
         pairs, answers = self.ask(wanted)
         if lacking := len(wanted) - len(pairs):
-            self.notes.append(f"{lacking:,} pairs stay unjudged because their text is missing. Give it with queries= and products=.")
+            self.notes.append(
+                f"{lacking:,} pairs stay unjudged because their text is missing. Give it with queries= and products=."
+            )
         if answers is None:
             return None
         grades = answers["grade"].to_numpy()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from autorel.data.splits import MIN_QUERIES
-from autorel.queues.queues import UNJUDGED, QueueInfo, Pick
+from autorel.queues.queues import UNJUDGED, Pick, QueueInfo
 from autorel.queues.responses import GradedQueue
 from autorel.routing.guarantee import lower_bound
 from autorel.stats import Estimate, clustered_interval

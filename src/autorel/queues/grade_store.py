@@ -99,13 +99,10 @@ def _set_aside(workdir: Workdir, queue: Queue, response: Response) -> Path:
 
 def _save(workdir: Workdir, graded: GradedQueue) -> None:
     queue, (rows, labels) = graded.queue, graded.medians
-    given = [
-        [(each.rater, grade) for each in graded.responses for grade in each.grades.get(row, [])]
-        for row in rows.tolist()
-    ]
     table = queue.texts.take(rows).append_column(LABEL, queue.scale.decode(labels))
-    table = table.append_column("ratings", pa.array([[grade for _, grade in row] for row in given]))
-    table = table.append_column("raters", pa.array([[rater for rater, _ in row] for row in given]))
+    given = [[(grade, each.rater) for each in graded.responses for grade in each.grades.get(row, [])] for row in rows]
+    table = table.append_column("ratings", pa.array([[grade for grade, _ in row] for row in given]))
+    table = table.append_column("raters", pa.array([[rater for _, rater in row] for row in given]))
     folders = msgspec.json.encode({each.rater: each.folder for each in graded.responses})
     write_table(table.replace_schema_metadata({"autorel": folders}), grades_path(workdir, queue))
 
@@ -155,7 +152,7 @@ def with_reviewed(labelled: Labelled, workdir: Workdir) -> Labelled:
     ratings = np.where(usable, [grade for _, _, grade in given], -1)[:, None]
     added = labelled_table(queries, titles, splits, *merge_ratings(keys, ratings, len(labelled.scale)))
     say(f"Added {len(added):,} pairs from review.{''.join(notes)}")
-    return replace(labelled, table=pa.concat_tables([labelled.table, added.cast(labelled.table.schema)]))
+    return replace(labelled, table=pa.concat_tables([labelled.table, added], promote_options="permissive"))
 
 
 def _graded_queues(workdir: Workdir, labelled: Labelled) -> Iterator[GradedQueue]:
