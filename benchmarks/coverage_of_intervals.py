@@ -44,7 +44,7 @@ def ndcg(grades: np.ndarray, scores: np.ndarray) -> np.ndarray:
     return RankingMetrics(labels, GRADING, K, queries).per_query(run).ndcg
 
 
-def per_query(rng: np.random.Generator, queries: int) -> dict[str, np.ndarray]:
+def figures(rng: np.random.Generator, queries: int) -> dict[str, np.ndarray]:
     """A (2, queries) array for each figure: under people's labels, and under the labeller's."""
     human, model, scores = simulate(rng, queries)
     old, new = (np.stack([ndcg(human, each), ndcg(model, each)]) for each in scores.values())

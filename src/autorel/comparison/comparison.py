@@ -58,7 +58,7 @@ class Comparison:
             differences=differences,
             causes={name: [each for each in slices if each.cause] for name, slices in self.slices.items()},
             notes=judged.notes,
-            human=self.correction and HumanGrades(len(self.correction.sample), self.correction.pairs),
+            human=HumanGrades(len(self.correction.sample), self.correction.pairs) if self.correction else None,
         )
 
     def _unjudged(self, name: str) -> Verdict | None:

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
+from autorel.comparison.cascade_labels import CascadeLabels
 from autorel.errors import AutorelError
 from autorel.qrels.catalogue import Catalogue, product_of, query_of
 from autorel.qrels.grading import Grading
@@ -14,9 +14,6 @@ from autorel.qrels.inputs import InputTable
 from autorel.qrels.judgements import UNJUDGED, Judgements, find
 from autorel.qrels.ratings import Ratings
 from autorel.qrels.runs import Run, RunOrder, run_names
-
-if TYPE_CHECKING:
-    from autorel.comparison.cascade_labels import CascadeLabels
 
 
 @dataclass(frozen=True)
@@ -45,7 +42,7 @@ class JudgedRuns:
     """
 
     def __init__(
-        self, inputs: Inputs, grading: Grading, k: int, model: "CascadeLabels | None", depth: int | None
+        self, inputs: Inputs, grading: Grading, k: int, model: CascadeLabels | None, depth: int | None
     ) -> None:
         self.inputs, self.grading, self.k, self.model, self._depth = inputs, grading, k, model, depth
         self.notes: list[str] = []

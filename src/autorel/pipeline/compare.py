@@ -1,10 +1,9 @@
 """``compare``: NDCG of rankings, with intervals and causes."""
 
-from typing import TYPE_CHECKING
-
 import msgspec
 
 from autorel.atomic import write_bytes
+from autorel.comparison.cascade_labels import CascadeLabels
 from autorel.comparison.comparison import Comparison
 from autorel.comparison.facets import require_column
 from autorel.comparison.folder import CAUSES, IRRELEVANT, METRICS, PAGE, QUERIES, UNJUDGED, OutputFolder
@@ -19,9 +18,6 @@ from autorel.qrels.ratings import human_ratings, model_ratings
 from autorel.report.comparison import comparison_page, summary
 from autorel.settings.compare import CompareSettings
 from autorel.tables.writing import write_table
-
-if TYPE_CHECKING:
-    from autorel.comparison.cascade_labels import CascadeLabels
 
 LABELLING = ("depth", "device", "workers", "max_dollars")
 
@@ -73,13 +69,10 @@ def compare(settings: CompareSettings) -> Result:
     return Result(metrics, text, page, named)
 
 
-def _cascade_labels(project: Project[CompareSettings]) -> "CascadeLabels | None":
+def _cascade_labels(project: Project[CompareSettings]) -> CascadeLabels | None:
     """The work directory's cascade, if it has one with models."""
     if not project.home.has_cascade() or not project.home.cascade().stages[0].fingerprint:
         return None
-    # Imported here, so that a comparison of files alone loads no back end.
-    from autorel.comparison.cascade_labels import CascadeLabels
-
     return CascadeLabels(project.home, project.runtime)
 
 
