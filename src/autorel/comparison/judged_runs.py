@@ -124,9 +124,9 @@ class JudgedRuns:
         fix = (
             "Write the ids alike in both"
             if names.by_id
-            else f"Give every file a column {names.side.id}, or the text of the ids with {names.side.key}="
+            else f"Give every file a column {names.entity.id}, or the text of the ids with {names.entity.key}="
         )
         raise AutorelError(
-            f"No result of {source.file.name} has a label. It names a {names.side.noun} "
+            f"No result of {source.file.name} has a label. It names a {names.entity.noun} "
             f"{names.shown(half(run.pairs)[0])}, and the labels {names.shown(half(self.labels.pairs)[0])}. {fix}."
         )

@@ -8,7 +8,7 @@ import numpy as np
 from autorel.qrels.catalogue import query_of
 from autorel.qrels.grading import Grading
 from autorel.qrels.judgements import UNJUDGED, Judgements, find
-from autorel.qrels.runs import Run, places_in_groups
+from autorel.qrels.runs import Run, indices_in_groups
 
 BAD_NDCG = 0.5
 DIAGNOSES = (
@@ -63,7 +63,7 @@ class RankingMetrics:
         pairs, ranks = run.top(self.k)
         queries, grades = query_of(pairs), self.labels.of(pairs)
         judged, good = grades != UNJUDGED, grades >= self.grading.relevant
-        first_good = np.flatnonzero(good)[places_in_groups(queries[good]) == 0]
+        first_good = np.flatnonzero(good)[indices_in_groups(queries[good]) == 0]
         return QueryMetrics(
             ndcg=self._normalised(self._dcg(queries[judged], self.grading.gains[grades[judged]], ranks[judged])),
             precision=self._total(queries[good]) / self.k,
@@ -100,7 +100,7 @@ class RankingMetrics:
         # Gains need not rise with the grade, so the best order is by gain.
         by_gain = np.argsort(-self.grading.gains, kind="stable")
         queries, order = np.divmod(np.sort(query_of(pairs) * len(by_gain) + np.argsort(by_gain)[grades]), len(by_gain))
-        ranks = places_in_groups(queries)
+        ranks = indices_in_groups(queries)
         top = ranks < self.k
         return self._dcg(queries[top], self.grading.gains[by_gain][order[top]], ranks[top])
 

@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from autorel.console import say
-from autorel.data.labels import Labelled, labelled_table, merge_ratings
+from autorel.data.labels import Labelled, labelled_table
+from autorel.data.ratings import merge_ratings
 from autorel.data.splits import TRAIN
 from autorel.queues.queues import ID, LABEL, Queue, load_queue
 from autorel.queues.responses import GradedQueue, Response

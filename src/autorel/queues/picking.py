@@ -15,7 +15,6 @@ from autorel.console import progress
 from autorel.data.grades import Scale
 from autorel.data.splits import TRAIN, assign_splits
 from autorel.errors import AutorelError
-from autorel.queues.labels import places_of
 from autorel.queues.queues import Pick
 from autorel.store.workdir import HUMAN
 from autorel.tables.cells import texts, to_numbers
@@ -146,11 +145,11 @@ class Picker:
             found = find_column(table, name)
             return [""] * len(table) if found is None else texts(found)
 
-        grades = places_of(column("grade"), self.scale, lambda _: source, "Name the workdir= whose cascade graded it.")
-        by_model = [grade >= 0 and stage != HUMAN for grade, stage in zip(grades, column("stage"), strict=True)]
+        grades = self.scale.encode(column("grade"), lambda _: source, "Name the workdir= whose cascade graded it.")
+        by_model = [bool(grade >= 0 and stage != HUMAN) for grade, stage in zip(grades, column("stage"), strict=True)]
         ids = [column(columns.names(role)[0]) for role in IDS]
         stated = [None if np.isnan(value) else value for value in confidences.tolist()]
-        return map(Row, *ids, *columns.pairs(table), grades, stated, by_model)
+        return map(Row, *ids, *columns.pairs(table), grades.tolist(), stated, by_model)
 
 
 WANTED = {

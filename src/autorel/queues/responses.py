@@ -14,7 +14,6 @@ from autorel.console import say
 from autorel.data.grades import parse_label
 from autorel.errors import AutorelError
 from autorel.queues.label_studio import exported_labels
-from autorel.queues.labels import places_of
 from autorel.queues.queues import ID, LABEL, Queue, QueueIndex
 from autorel.store.workdir import Workdir
 from autorel.tables.cells import texts
@@ -83,8 +82,8 @@ def read_responses(
             response = Response(who) if who else Response(file.plain_name.stem, str(PurePosixPath(file.path).parent))
             rows, ids, labels = zip(*entries, strict=True)
             fix = "Correct it, or leave it out with ignore=[…]."
-            grades = places_of(labels, found[name].queue.scale, lambda at: f"{file.name}, {ID} {ids[at]}", fix)  # noqa: B023
-            for row, grade in zip(rows, grades, strict=True):
+            grades = found[name].queue.scale.encode(labels, lambda at: f"{file.name}, {ID} {ids[at]}", fix)  # noqa: B023
+            for row, grade in zip(rows, grades.tolist(), strict=True):
                 response.grades.setdefault(row, []).append(grade)
             found[name].responses.append(response)
     return list(found.values())
