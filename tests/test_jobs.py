@@ -147,10 +147,10 @@ def test_a_second_job_on_one_output_is_refused(refusal, job):
 def test_stages_take_turns_when_memory_is_short(fitted, monkeypatch):
     demo = generate(50)
     roomy = Annotator.load(fitted, device="cpu").annotate(demo)
-    monkeypatch.setattr("autorel.stages.runtime.free_memory", lambda: 0)
+    monkeypatch.setattr("autorel.stages.finetuned.free_memory", lambda: 0)
     annotator = Annotator.load(fitted, device="cpu")
     assert annotator.annotate(demo) == roomy
-    assert list(annotator._labeller.scorers) == [1]
+    assert list(annotator._current()[0].scorers) == [1]
 
 
 def test_a_stage_is_loaded_only_if_a_pair_reaches_it(workdir):

@@ -13,6 +13,7 @@ from contextlib import closing
 from dataclasses import replace
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import httpx
 import msgspec
@@ -22,16 +23,18 @@ import pytest
 import yaml
 
 from autorel.data.grades import ESCI, Scale
+from autorel.data.pairs import Pairs
 from autorel.errors import AutorelError
 from autorel.pipeline.presets import CONF
 from autorel.scoring.prompted import server as client
 from autorel.scoring.prompted.budget import Budget
 from autorel.scoring.prompted.remote import FAILURES_IN_A_ROW, RemotePromptScorer
-from autorel.scoring.prompted.rubric import Prompted, write_prompted
+from autorel.stages.kind import StageRequest
+from autorel.stages.prompted import PromptedStage
 from autorel.stages.runtime import Runtime
 from autorel.store.workdir import Workdir
 
-DEFAULT = msgspec.convert(yaml.safe_load((CONF / "stage" / "prompted.yaml").read_text()), Prompted)
+DEFAULT = msgspec.convert(yaml.safe_load((CONF / "stage" / "prompted.yaml").read_text()), PromptedStage)
 KEY = "sk-made-up-for-this-test"
 
 
@@ -107,12 +110,16 @@ def judge(mock, tmp_path):
 
 
 def pairs(count):
-    return ["lamp"] * count, [f"lamp {number}" for number in range(count)]
+    return Pairs(["lamp"] * count, [f"lamp {number}" for number in range(count)])
+
+
+def stored_stage(folder, kind):
+    return kind.make(folder, StageRequest(SimpleNamespace(scale=Scale(ESCI)), None, 0))
 
 
 def test_probabilities_come_from_the_grade_tokens(mock, judge):
     mock.respond = completion("2", {"2": 0.5, "3": 0.2, " 2": 0.1, "The": 0.099, "1": 0.1})
-    (found,) = judge().score(*pairs(1))
+    (found,) = judge().score(pairs(1))
     np.testing.assert_allclose(found, np.array([0, 0.1, 0.6, 0.2]) / 0.9, atol=1e-3)
     assert found[0] > 0
 
@@ -127,7 +134,7 @@ def test_answers_keep_their_order_without_log_probabilities(mock, judge):
         return completion(f"Grade: {number % 4}")
 
     mock.respond = respond
-    found = judge(concurrency=3).score(*pairs(12))
+    found = judge(concurrency=3).score(pairs(12))
     assert found.argmax(1).tolist() == [0, 1, 2, 3] * 3
     np.testing.assert_allclose(found.sum(1), 1)
     assert mock.busiest == 3
@@ -150,20 +157,20 @@ def test_answers_keep_their_order_without_log_probabilities(mock, judge):
 def test_a_failure_is_no_grade_and_is_not_cached(mock, judge, answer, reason):
     mock.respond = lambda body: answer if title_of(body) == "lamp 1" else completion("3")
     first = judge()
-    assert np.isnan(first.score(*pairs(3))).all(1).tolist() == [False, True, False]
-    assert reason in first.failure("lamp", "lamp 1")
+    assert np.isnan(first.score(pairs(3))).all(1).tolist() == [False, True, False]
+    assert reason in first.failure(Pairs(["lamp"], ["lamp 1"]))
     mock.respond = completion("1")
-    assert judge().score(*pairs(3)).argmax(1).tolist() == [3, 1, 3]
+    assert judge().score(pairs(3)).argmax(1).tolist() == [3, 1, 3]
 
 
 def test_passing_faults_are_retried(mock, judge):
     mock.script = [error(500, "oops"), None, (200, b"{"), lambda _: time.sleep(0.6)]
-    assert judge(retries=4, timeout=0.3).score(*pairs(1)).argmax() == 2
+    assert judge(retries=4, timeout=0.3).score(pairs(1)).argmax() == 2
 
 
 def test_retry_after_holds_back_every_request(mock, judge):
     mock.script = [error(429, "slow down", {"Retry-After": "0.6"}), lambda _: time.sleep(0.2) or completion("2")]
-    assert not np.isnan(judge(concurrency=2).score(*pairs(5))).any()
+    assert not np.isnan(judge(concurrency=2).score(pairs(5))).any()
     assert len(mock.seen) == 6
     assert min(each["at"] for each in mock.seen[2:]) - mock.seen[0]["at"] >= 0.6
 
@@ -191,7 +198,7 @@ def test_a_fault_that_every_pair_would_meet_stops_the_run(mock, judge, monkeypat
     monkeypatch.setenv("MY_KEY", KEY)
     mock.respond = answer
     with pytest.raises(AutorelError, match=message) as raised:
-        judge(key_env="MY_KEY", concurrency=2).score(*pairs(40))
+        judge(key_env="MY_KEY", concurrency=2).score(pairs(40))
     assert KEY not in str(raised.value)
     assert len(mock.seen) <= 2
 
@@ -200,25 +207,25 @@ def test_a_server_that_is_down_stops_the_run(judge):
     with socket.socket() as bound:  # Bound, and so no one else's, but not listening.
         bound.bind(("127.0.0.1", 0))
         with pytest.raises(AutorelError, match="Cannot reach"):
-            judge(url=f"http://127.0.0.1:{bound.getsockname()[1]}/v1").score(*pairs(3))
+            judge(url=f"http://127.0.0.1:{bound.getsockname()[1]}/v1").score(pairs(3))
 
 
 @pytest.mark.parametrize("refusal", [error(400, "Konto gesperrt"), completion("Hello")])
 def test_fifty_refusals_in_a_row_stop_the_run_but_old_ones_do_not(mock, judge, refusal):
     mock.script, mock.respond, many = [completion("2")], refusal, pairs(FAILURES_IN_A_ROW + 20)
     with pytest.raises(AutorelError, match="50 pairs in a row"):
-        judge(concurrency=1).score(*many)
+        judge(concurrency=1).score(many)
     assert len(mock.seen) == 1 + FAILURES_IN_A_ROW
-    assert np.isnan(judge().score(*many)).all(1).sum() == FAILURES_IN_A_ROW + 19
+    assert np.isnan(judge().score(many)).all(1).sum() == FAILURES_IN_A_ROW + 19
     for _ in range(2):  # A prompt that has never worked stops every time.
         with pytest.raises(AutorelError, match="in a row"):
-            judge(model="other").score(*many)
+            judge(model="other").score(many)
 
 
 def test_a_wait_in_the_body_is_obeyed(mock, judge):
     details = [{"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": "0.4s"}]
     mock.script = [(429, [{"error": {"message": "Check your plan and billing details.", "details": details}}])]
-    assert judge().score(*pairs(1)).argmax() == 2
+    assert judge().score(pairs(1)).argmax() == 2
     assert mock.seen[1]["at"] - mock.seen[0]["at"] >= 0.4
     bodies = ["try again in 250ms", "Try again in 1m3.5s.", "retry after 20 seconds", "retry in 2 minutes", "code 42s"]
     assert list(map(client.wait_in_body, bodies)) == [0.25, 63.5, 20, 120, 0]
@@ -243,7 +250,7 @@ def test_probabilities_never_come_from_the_thinking(mock, judge, content, tokens
 
     choice = {"message": {"content": content}, "logprobs": {"content": list(map(listed, tokens))}}
     mock.respond = 200, {"choices": [choice]}
-    assert judge().score(*pairs(1))[0, 2] == pytest.approx(confidence)
+    assert judge().score(pairs(1))[0, 2] == pytest.approx(confidence)
 
 
 @pytest.mark.parametrize(("max_tokens", "concurrency"), [(8, 8), (8, 64), (2000, 8)])
@@ -252,9 +259,9 @@ def test_the_cap_counts_thinking_that_is_only_in_the_total(mock, judge, max_toke
     mock.respond, mock.delay = (200, completion("2")[1] | {"usage": usage}), 0.01
     thinker = judge(max_dollars=0.1, max_tokens=max_tokens, concurrency=concurrency)
     with pytest.raises(AutorelError, match="spending cap"):
-        thinker.score(*pairs(100))
+        thinker.score(pairs(100))
     assert 0.07 < len(mock.seen) * (200 * 2 + 1000 * 10) / 1e6 <= 0.1
-    thinker.score(*pairs(1))
+    thinker.score(pairs(1))
     assert thinker.dollars_per_million() == pytest.approx(200 * 2 + 1000 * 10)
 
 
@@ -263,7 +270,7 @@ def test_a_ledger_carries_the_cap_over_to_a_restarted_process(mock, judge, tmp_p
         restarted = judge(max_dollars=0.01)
         restarted.record_spending(tmp_path / "spent")
         with pytest.raises(AutorelError, match="spending cap"):
-            restarted.score(*pairs(200))
+            restarted.score(pairs(200))
     assert 0 < len(mock.seen) * (200 * 2 + 10) / 1e6 <= 0.01
 
 
@@ -283,10 +290,10 @@ def store_as_released(folder, mock, titles):
 
 
 def test_paid_answers_outlast_the_cache_folder(mock, judge, tmp_path):
-    judge().score(*pairs(1))
+    judge().score(pairs(1))
     store_as_released(tmp_path, mock, ["lamp 1", "lamp 2"])
     shutil.rmtree(Workdir.at(tmp_path).cache)
-    assert judge().score(*pairs(3)).argmax(1).tolist() == [2, 1, 1]
+    assert judge().score(pairs(3)).argmax(1).tolist() == [2, 1, 1]
     assert len(mock.seen) == 1
 
 
@@ -294,7 +301,7 @@ def test_a_read_only_work_directory_gives_its_released_answers(mock, judge, tmp_
     store_as_released(tmp_path, mock, ["lamp 1"])
     before = (tmp_path / "cache/answers.sqlite").read_bytes()
     monkeypatch.setattr("os.access", lambda *_: False)  # Permissions do not bind root, so they are simulated.
-    assert judge().score(*pairs(2)).argmax(1).tolist() == [2, 1]
+    assert judge().score(pairs(2)).argmax(1).tolist() == [2, 1]
     assert (tmp_path / "cache/answers.sqlite").read_bytes() == before
     assert not (tmp_path / "answers.sqlite").exists()
 
@@ -307,19 +314,19 @@ def test_parameters_that_the_server_refuses_are_given_up(mock, judge):
         return error(400, f"Unsupported: '{refused[0]}'") if refused else completion("<think>1?</think>\n3")
 
     mock.respond = strict
-    assert judge(retries=0).score(*pairs(10)).argmax(1).tolist() == [3] * 10
+    assert judge(retries=0).score(pairs(10)).argmax(1).tolist() == [3] * 10
     assert mock.seen[-1]["body"]["max_completion_tokens"] == DEFAULT.max_tokens
 
 
 def test_the_cache_knows_the_cost_and_tells_requests_apart(mock, judge, tmp_path):
-    first = judge().score(["lamp"] * 3, ["a", "b", "a"])
+    first = judge().score(Pairs(["lamp"] * 3, ["a", "b", "a"]))
     again = judge(price_input=4, max_dollars=0)
-    np.testing.assert_array_equal(again.score(["lamp"] * 3, ["a", "b", "a"]), first)
+    np.testing.assert_array_equal(again.score(Pairs(["lamp"] * 3, ["a", "b", "a"])), first)
     assert again.dollars_per_million() == pytest.approx(200 * 4 + 10)
     assert len(mock.seen) == 2
     (tmp_path / "rubric.txt").write_text("Be strict.")
     for change in ({"model": "b"}, {"url": f"{mock.url}/b"}, {"max_tokens": 9}, {"rubric": f"{tmp_path}/rubric.txt"}):
-        judge(**change).score(["lamp"], ["a"])
+        judge(**change).score(Pairs(["lamp"], ["a"]))
     assert len(mock.seen) == 6
 
 
@@ -327,32 +334,32 @@ def test_the_cache_knows_the_cost_and_tells_requests_apart(mock, judge, tmp_path
 def test_concurrency_does_not_overshoot_the_cap(mock, judge, usage):
     mock.respond, mock.delay = completion("2", usage=usage), 0.01
     with pytest.raises(AutorelError, match=r"spending cap of \$0.01"):
-        judge(max_dollars=0.01, concurrency=32).score(*pairs(40))
+        judge(max_dollars=0.01, concurrency=32).score(pairs(40))
     assert (0.007 if usage else 0) < len(mock.seen) * (200 * 2 + 10) / 1e6 <= 0.01
-    judge().score(*pairs(40))
+    judge().score(pairs(40))
     assert len(mock.seen) == 40  # Nothing that was paid for is lost.
 
 
 def test_the_cap_outlasts_reopening_the_stage(mock, tmp_path):
     recipe = replace(DEFAULT, url=mock.url, price_input=2, price_output=10, max_dollars=0.01)
-    stage, runtime = write_prompted(tmp_path / "stage", recipe, Scale(ESCI), []), Runtime(cache=tmp_path / "cache")
+    stage, runtime = stored_stage(tmp_path, recipe), Runtime(cache=tmp_path / "cache")
     for _ in range(3):
         with pytest.raises(AutorelError, match="spending cap"):
-            runtime.open(stage).score(*pairs(200))
+            runtime.open(stage).score(pairs(200))
     assert 0 < len(mock.seen) * (200 * 2 + 10) / 1e6 <= 0.01
 
 
 def test_cached_answers_do_not_count_towards_speed(mock, judge):
-    judge().score(*pairs(3))
+    judge().score(pairs(3))
     again = judge()
-    again.score(*pairs(5))
+    again.score(pairs(5))
     assert again.remembered == 3
 
 
 def test_openais_key_goes_only_to_openai(mock, judge, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    judge().score(["lamp"], ["a"])
-    judge(key_env="OPENAI_API_KEY").score(["lamp"], ["b"])
+    judge().score(Pairs(["lamp"], ["a"]))
+    judge(key_env="OPENAI_API_KEY").score(Pairs(["lamp"], ["b"]))
     assert [each["key"] for each in mock.seen] == [None, f"Bearer {KEY}"]
     urls = ["https://api.openai.com/v1", "http://api.openai.com/v1", "https://api.openai.com.example/v1"]
     assert [client.find_key(httpx.URL(url), None)[1] for url in urls] == [KEY, None, None]

@@ -10,6 +10,7 @@ import pytest
 from test_jobs import interrupt
 
 from autorel import Annotator
+from autorel.data.pairs import Pairs
 from autorel.errors import AutorelError
 from autorel.models.encoding import PairEncoder
 from autorel.stages import heldout
@@ -47,12 +48,12 @@ def test_the_annotator_leaves_it_ungraded_and_the_rest_unchanged(fitted):
 
 def test_a_later_stage_that_can_read_it_answers(fitted):
     annotator = Annotator.load(fitted, device="cpu")
-    second = annotator._labeller.scorer(1)
+    second = annotator._current()[0].scorer(1)
     second.encoder._unknown = []  # It now takes any text as readable.
     (graded,) = annotator.annotate([THAI], ["Alder sofa"]).to_pylist()
     assert (graded["stage"], graded["grade"]) == (
         "minilm",
-        annotator.grades[second.score([THAI], ["Alder sofa"]).argmax()],
+        annotator.grades[second.score(Pairs([THAI], ["Alder sofa"])).argmax()],
     )
     assert 0 < graded["confidence"] <= 1
 

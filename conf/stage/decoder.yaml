@@ -4,9 +4,9 @@ defaults:
   - _self_
 
 lora:
-  r: 16
-  alpha: 16
-  dropout: 0.0
-  qlora: false  # 4-bit frozen weights while training.
+  r: 16  # The rank of the adapters.
+  alpha: 16  # The adapters are scaled by alpha / r.
+  dropout: 0.0  # The dropout rate before the adapters.
+  qlora: false  # Hold the frozen weights in 4 bits while training.
 lr: 2e-4
 head_lr_factor: 1

@@ -1,64 +1,98 @@
-"""From any rows to their answers: rows without text, people's grades and repeats never reach the cascade."""
+"""From any rows to their answers. Repeats, rows without text and rows that people graded never reach the cascade."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from autorel.console import progress
 from autorel.data.grades import Scale
 from autorel.data.labels import HUMAN
-from autorel.inference.labeller import Labeller
-from autorel.routing.router import RouteState
+from autorel.data.pairs import Pairs, column_of
+from autorel.inference.labeller import Labeller, Routed
 from autorel.scoring.scorer import UNREADABLE
+from autorel.store.cascades import Cascade
+from autorel.tables.columns import Columns
+from autorel.tables.frames import as_arrow, with_columns
 from autorel.tables.text import pair_key
 
+CHUNK_PAIRS = 32768
 FAILED = " failed: "
 """In a reason, this follows the name of a stage that may do better when asked again. No name holds a colon."""
 
+Known = Mapping[bytes, int]
+"""People's grades, as indices on the scale, by `pair_key`."""
+
 
 class UniquePairs:
-    """``queries`` and ``titles`` are the distinct pairs to ask about. ``known`` maps a pair's key to its grade."""
+    """Rows grouped by all that the stages read. ``pairs`` has one of each group that needs the cascade."""
 
-    def __init__(self, queries: Sequence[str], titles: Sequence[str], known: Mapping[bytes, int]) -> None:
-        places: dict[tuple[str, str], int] = {}
-        self._place = np.array(
-            [places.setdefault(pair, len(places)) for pair in zip(queries, titles, strict=True)], int
-        )
-        self._pairs = list(places)
-        self._grade = np.full(len(places), -1)
+    def __init__(self, rows: Pairs, known: Known) -> None:
+        groups: dict[tuple[str, ...], int] = {}
+        self._group = np.array([groups.setdefault(row, len(groups)) for row in rows], int)
+        self._unique = rows if len(groups) == len(rows) else rows.take(np.unique(self._group, return_index=True)[1])
+        self._grade = np.full(len(groups), -1)
         if known:
-            self._grade[:] = [known.get(pair_key(*pair), -1) for pair in places]
-        self._has_text = np.array([bool(query and title) for query, title in places], bool)
-        self._asked = np.flatnonzero(self._has_text & (self._grade < 0))
-        self.queries = [self._pairs[place][0] for place in self._asked.tolist()]
-        self.titles = [self._pairs[place][1] for place in self._asked.tolist()]
+            self._grade[:] = [known.get(pair_key(*row[:2]), -1) for row in groups]
+        has_text = np.array([bool(row[0] and row[1]) for row in groups], bool)
+        self._routed = np.flatnonzero(has_text & (self._grade < 0))
+        self.pairs = self._unique.take(self._routed)
 
-    def answers(self, walk: RouteState, labeller: Labeller) -> pa.Table:
-        """For each row: ``grade`` (a place on the scale, or -1), ``confidence``, ``stage`` and ``reason``."""
-        grade, human = self._grade.copy(), self._grade >= 0
+    def answers(self, routed: Routed, cascade: Cascade) -> pa.Table:
+        """For each row: ``grade`` (an index on the scale, or -1), ``confidence``, ``stage`` and ``reason``."""
+        grade, human, state = self._grade.copy(), self._grade >= 0, routed.routing.walk
         confidence = np.where(human, 1.0, np.nan)
         stage, reason = np.full((2, len(grade)), None, object)
         stage[human] = HUMAN
-        grade[self._asked], confidence[self._asked] = walk.grade, walk.confidence
-        stage[self._asked] = labeller.cascade.answered_by(walk)
-        for place in np.flatnonzero(grade < 0):
-            reason[place] = _reason(*self._pairs[place], stage[place], labeller)
-            stage[place] = None
+        grade[self._routed], confidence[self._routed] = state.grade, state.confidence
+        stage[self._routed] = cascade.answered_by(state)
+        causes = {self._routed[row]: cause for row, cause in routed.failures.items()}
+        for index in np.flatnonzero(grade < 0):
+            query, title = self._unique.queries[index], self._unique.titles[index]
+            reason[index] = _reason(query, title, stage[index], causes.get(index, "it gave no usable answer"))
+            stage[index] = None
         columns = {
             "grade": pa.array(grade),
             "confidence": pa.array(confidence, mask=grade < 0),
             "stage": pa.array(stage, pa.string()),
             "reason": pa.array(reason, pa.string()),
         }
-        return pa.table(columns).take(self._place)
+        return pa.table(columns).take(self._group)
 
 
-def _reason(query: str, title: str, stage: str, labeller: Labeller) -> str:
+def _reason(query: str, title: str, stage: str, cause: str) -> str:
     if not (query and title):
         return "no query" if title else "no title" if query else "no query or title"
-    cause = labeller.failure(query, title)
     return f"{stage} cannot read it: {cause}" if cause == UNREADABLE else f"{stage}{FAILED}{cause}"
+
+
+def route_in_chunks(
+    labeller: Labeller, pairs: Pairs, known: Known, activity: str | None = None
+) -> Iterator[tuple[UniquePairs, Routed]]:
+    """Route any number of pairs, in at least one chunk. ``activity`` is the title of a progress bar."""
+    pairs = pairs.select(labeller.fields)
+    with progress(activity, len(pairs)) if activity else nullcontext(None) as update:
+        for start in range(0, max(len(pairs), 1), CHUNK_PAIRS):
+            unique = UniquePairs(pairs.take(slice(start, start + CHUNK_PAIRS)), known)
+            yield unique, labeller.route(unique.pairs)
+            if update:
+                update(min(start + CHUNK_PAIRS, len(pairs)), "")
+
+
+def answer_pairs(labeller: Labeller, pairs: Pairs, known: Known, activity: str | None = None) -> pa.Table:
+    """`UniquePairs.answers` for any number of pairs."""
+    chunks = route_in_chunks(labeller, pairs, known, activity)
+    return pa.concat_tables([unique.answers(routed, labeller.cascade) for unique, routed in chunks])
+
+
+def annotate_table(labeller: Labeller, frame: Any, columns: Columns, known: Known, min_confidence: float | None) -> Any:
+    """A copy of a pandas, Polars or Arrow table, with its answers."""
+    names = [columns.query, *columns.names("title"), *(column_of(name, columns) for name in labeller.fields)]
+    answers = answer_pairs(labeller, Pairs.read(as_arrow(frame, names), columns, labeller.fields), known)
+    return with_columns(frame, output_columns(answers, labeller.cascade.scale, min_confidence))
 
 
 def count_failed(answers: pa.Table) -> int:
@@ -67,9 +101,9 @@ def count_failed(answers: pa.Table) -> int:
 
 
 def output_columns(
-    answers: pa.Table, scale: Scale, min_confidence: float | None, reasons: bool
+    answers: pa.Table, scale: Scale, min_confidence: float | None, reasons: bool = False
 ) -> dict[str, pa.Array | pa.ChunkedArray]:
-    """The answers as users get them."""
+    """The answers as users get them. ``reason`` is there if a row is ungraded, or with ``reasons``."""
     columns = {
         "grade": scale.decode(answers["grade"].to_numpy()),
         "confidence": answers["confidence"],
@@ -77,6 +111,6 @@ def output_columns(
     }
     if min_confidence is not None:
         columns["needs_review"] = pc.less(answers["confidence"], min_confidence).fill_null(True)
-    if reasons:
+    if reasons or answers["reason"].null_count < len(answers):
         columns["reason"] = answers["reason"]
     return columns

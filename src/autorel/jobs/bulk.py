@@ -13,6 +13,7 @@ import pyarrow as pa
 from autorel.console import progress, say
 from autorel.data.grades import Scale
 from autorel.data.labels import merge_ratings, read_ratings
+from autorel.data.pairs import Pairs, column_of
 from autorel.data.titles import require_varied_titles
 from autorel.errors import AutorelError
 from autorel.inference.answers import count_failed, output_columns
@@ -67,30 +68,30 @@ class JobSpec:
         return {pair_key(*pairs[row]): int(label) for row, label in zip(firsts, labels, strict=True) if all(pairs[row])}
 
 
-def run_job(task: JobSpec, labeller: Labeller, restart: bool, scheduler: Scheduler | None = None) -> JobStats:
-    folder = JobFolder(_folder_of(task.output, labeller))
-    with exclusively(folder.lock, f"Another job is writing {task.output}. Wait for it, or choose another output."):
+def run_job(job: JobSpec, labeller: Labeller, restart: bool, scheduler: Scheduler | None = None) -> JobStats:
+    folder = JobFolder(_folder_of(job.output, labeller))
+    with exclusively(folder.lock, f"Another job is writing {job.output}. Wait for it, or choose another output."):
         try:
-            known = task.known_grades(labeller.cascade.scale)
-            sizes = _resume_or_start(task, labeller, folder, restart).chunks
-            tally = _answer(Chunks(folder, task.columns, known), sizes, labeller, scheduler, task.min_confidence)
-            _write(task, folder, len(sizes), labeller.cascade.scale, reasons=bool(tally.reasons))
-            if not tally.failed:
+            known = job.known_grades(labeller.cascade.scale)
+            sizes = _resume_or_start(job, labeller, folder, restart).chunks
+            stats = _answer(Chunks(folder, job.columns, known), sizes, labeller, scheduler, job.min_confidence)
+            _write(job, folder, len(sizes), labeller.cascade.scale, reasons=bool(stats.reasons))
+            if not stats.failed:
                 folder.clear()
         finally:
             if not folder.has_work():
                 shutil.rmtree(folder.root, ignore_errors=True)
-    if tally.failed or not tally.stages:
-        say(tally.summary(task.output, labeller))
-    if tally.failed:
+    if stats.failed or not stats.stages:
+        say(stats.summary(job.output, labeller))
+    if stats.failed:
         raise AutorelError(
-            f"A stage failed on {tally.failed:,} of {tally.rows:,} rows, which {task.output} has without a grade. "
+            f"A stage failed on {stats.failed:,} of {stats.rows:,} rows, which {job.output} has without a grade. "
             f"Run the same command to ask for those alone, or remove {folder.root} to leave them ungraded."
         )
-    if not tally.stages:
-        cause = tally.reasons.most_common(1)[0][0] if tally.rows else "the input has no rows"
+    if not stats.stages:
+        cause = stats.reasons.most_common(1)[0][0] if stats.rows else "the input has no rows"
         raise AutorelError(f"No row was graded: {cause}.")
-    return tally
+    return stats
 
 
 def _folder_of(output: str, labeller: Labeller) -> Path:
@@ -99,43 +100,43 @@ def _folder_of(output: str, labeller: Labeller) -> Path:
     return labeller.workdir.root.absolute() / "jobs" / hashlib.sha256(output.encode()).hexdigest()[:16]
 
 
-def _identity(task: JobSpec, labeller: Labeller) -> dict[str, str]:
+def _identity(job: JobSpec, labeller: Labeller) -> dict[str, str]:
     def digest(files: list[File]) -> str:
         return hashlib.sha256("".join(file.digest() for file in files).encode()).hexdigest()
 
+    fields = [column_of(name, job.columns) for name in labeller.fields]
     return {
-        "input": digest(task.inputs),
+        "input": digest(job.inputs),
         "cascade": labeller.cascade.fingerprint,
-        "file of known grades": digest(task.known)
-        + repr((task.columns.names("label"), task.ignore) if task.known else ()),
-        "choice of columns or encoding": repr((task.columns.query, task.columns.names("title"), task.encoding)),
+        "file of known grades": digest(job.known) + repr((job.columns.names("label"), job.ignore) if job.known else ()),
+        "choice of columns or encoding": repr((job.columns.query, job.columns.names("title"), job.encoding, *fields)),
     }
 
 
-def _resume_or_start(task: JobSpec, labeller: Labeller, folder: JobFolder, restart: bool) -> Manifest:
-    stamps = [file.stamp() for file in task.inputs]
-    identity = _identity(task, labeller)
+def _resume_or_start(job: JobSpec, labeller: Labeller, folder: JobFolder, restart: bool) -> Manifest:
+    stamps = [file.stamp() for file in job.inputs]
+    identity = _identity(job, labeller)
     manifest = None if restart else folder.manifest()
     if manifest and folder.has_work():
         for part, value in identity.items():
             if manifest.identity[part] != value:
                 raise AutorelError(
-                    f"The {part} has changed since the unfinished job for {task.output} began. "
+                    f"The {part} has changed since the unfinished job for {job.output} began. "
                     "Put it back to carry on, or add restart=true to discard that job's work."
                 )
         folder.clear_last_run()
-        say(f"Carrying on with the unfinished job for {task.output}.")
+        say(f"Carrying on with the unfinished job for {job.output}.")
         return manifest
     folder.clear()
     sizes: list[int] = []
     with progress("Reading", None) as update:
-        for chunk in _chunked(task.batches(), task.chunk_rows):
-            check_fits(chunk, sum(sizes), task.output)
-            task.columns.pairs(chunk.slice(0, 0))
+        for chunk in _chunked(job.batches(), job.chunk_rows):
+            check_fits(chunk, sum(sizes), job.output)
+            Pairs.read(chunk.slice(0, 0), job.columns, labeller.fields)  # Fails now if a column is missing.
             folder.write("rows", len(sizes), chunk)
             sizes.append(len(chunk))
             update(sum(sizes), "rows")
-    if stamps != [file.stamp() for file in task.inputs]:
+    if stamps != [file.stamp() for file in job.inputs]:
         raise AutorelError("The input changed while it was being read. Run the command again once it is complete.")
     folder.save_manifest(manifest := Manifest(identity=identity, chunks=sizes))
     return manifest
@@ -160,11 +161,11 @@ def _chunked(batches: Iterator[pa.Table], size: int) -> Iterator[pa.Table]:
 def _answer(
     chunks: Chunks, sizes: list[int], labeller: Labeller, scheduler: Scheduler | None, min_confidence: float | None
 ) -> JobStats:
-    tally, pending = JobStats(labeller.cascade, min_confidence), []
+    stats, pending = JobStats(labeller.cascade, min_confidence), []
     for chunk in range(len(sizes)):
         answers = chunks.folder.read("answers", chunk) if chunks.folder.has("answers", chunk) else None
         if answers is not None and not count_failed(answers):
-            tally.add(answers, earlier=True)
+            stats.add(answers, earlier=True)
         else:
             pending.append(chunk)
     weights = labeller.cascade.time_shares
@@ -172,20 +173,20 @@ def _answer(
 
         def watch(size: int, stage: int, done: int, total: int) -> None:
             share = sum(weights[:stage]) + weights[stage] * done / total
-            rate = (tally.rows - tally.earlier + share * size) / (time.monotonic() - tally.began)
-            update(tally.rows + int(share * size), f"{rate:,.0f} a second  {tally.shares()}")
+            rate = (stats.rows - stats.earlier + share * size) / (time.monotonic() - stats.began)
+            update(stats.rows + int(share * size), f"{rate:,.0f} a second  {stats.shares()}")
 
         for chunk in scheduler(chunks, pending, labeller) if scheduler and pending else pending:
-            tally.add(chunks.answer(chunk, labeller, scheduler is not None, partial(watch, sizes[chunk])))
+            stats.add(chunks.answer(chunk, labeller, scheduler is not None, partial(watch, sizes[chunk])))
             watch(0, 0, 0, 1)
-    return tally
+    return stats
 
 
-def _write(task: JobSpec, folder: JobFolder, count: int, scale: Scale, reasons: bool) -> None:
+def _write(job: JobSpec, folder: JobFolder, count: int, scale: Scale, reasons: bool) -> None:
     own = merge_schemas(folder.schema(chunk) for chunk in range(count))
 
     def joined(chunk: int) -> pa.Table:
-        columns = output_columns(folder.read("answers", chunk), scale, task.min_confidence, reasons)
+        columns = output_columns(folder.read("answers", chunk), scale, job.min_confidence, reasons)
         return add_columns(conform(folder.read("rows", chunk), own), columns)
 
     schema = joined(0).schema
@@ -199,6 +200,6 @@ def _write(task: JobSpec, folder: JobFolder, count: int, scale: Scale, reasons: 
                 yield joined(chunk)
                 update(chunk + 1, "chunks")
 
-        guarded = write_batches(tables(), schema, task.output, folder.root, guard=not task.verbatim)
+        guarded = write_batches(tables(), schema, job.output, folder.root, guard=not job.verbatim)
     if guarded:
         say(f"Guarded {guarded:,} cells that a spreadsheet would run as formulas. verbatim=true turns that off.")

@@ -1,72 +1,64 @@
 """One chunk of a job, taken through the cascade with every few seconds of scoring saved."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from autorel.inference.answers import UniquePairs, count_failed
-from autorel.inference.labeller import Labeller, Scored
+from autorel.data.pairs import Pairs
+from autorel.inference.answers import Known, UniquePairs, count_failed
+from autorel.inference.labeller import Labeller, Routed, Scored
 from autorel.jobs.folder import JobFolder
-from autorel.routing.policy import Routing
 from autorel.tables.columns import Columns
+
+Watch = Callable[[int, int, int], None]
+"""Is told a stage, how many of a chunk's rows it has scored, and how many it must score."""
 
 
 @dataclass(frozen=True)
 class Chunks:
     folder: JobFolder
     columns: Columns
-    known: Mapping[bytes, int]
-
-    def questions(self, chunk: int) -> UniquePairs:
-        return UniquePairs(*self.columns.pairs(self.folder.read("rows", chunk)), self.known)
+    known: Known
 
     def route(
         self,
         chunk: int,
-        questions: UniquePairs,
         labeller: Labeller,
         through: int | None = None,
         scored_elsewhere: bool = False,
-        watch: Callable[[int, int, int], None] = lambda stage, done, total: None,
-    ) -> Routing:
-        """Saved scores are replayed, and only the rest are computed.
+        watch: Watch = lambda stage, done, total: None,
+    ) -> tuple[UniquePairs, Routed]:
+        """Saved scores are reused, and only the rest are computed.
 
         With ``through``, only that stage computes. With ``scored_elsewhere``, none does.
         """
 
-        def pair(row: int) -> tuple[str, str]:
-            return questions.queries[row], questions.titles[row]
-
-        def score(stage: int, rows: np.ndarray) -> Scored:
-            done = np.zeros(len(questions.queries), bool)
-            for logged, probabilities in self.folder.logged_scores(chunk, stage):
-                done[logged] = True
-                yield logged, probabilities
-            for row, cause in self.folder.logged_failures(chunk, stage).items():
-                done[row], labeller.failures[pair(row)] = True, cause
+        def score(stage: int, rows: np.ndarray, pairs: Pairs) -> Scored:
+            done, failures = np.zeros(len(pairs), bool), self.folder.logged_failures(chunk, stage)
+            done[list(failures)] = True
+            yield rows[:0], np.zeros((0, len(labeller.cascade.grades))), failures
+            for scored, probabilities in self.folder.logged_scores(chunk, stage):
+                done[scored] = True
+                yield scored, probabilities, {}
             if scored_elsewhere or through not in (None, stage):
                 return
-            for scored, probabilities in labeller.score(stage, rows[~done[rows]], questions.queries, questions.titles):
-                answered = ~np.isnan(probabilities).any(1)
-                self.folder.log_scores(chunk, stage, scored[answered], probabilities[answered])
-                if failures := {row: labeller.failure(*pair(row)) for row in scored[~answered].tolist()}:
+            for scored, probabilities, failures in labeller.score(stage, rows[~done[rows]], pairs):
+                self.folder.log_scores(chunk, stage, scored, probabilities)
+                if failures:
                     self.folder.log_failures(chunk, stage, failures)
-                done[scored] = True
+                done[scored] = done[list(failures)] = True
                 watch(stage, int(done.sum()), len(rows))
-                yield scored, probabilities
+                yield scored, probabilities, failures
 
-        return labeller.route(questions.queries, questions.titles, score, through)
+        unique = UniquePairs(Pairs.read(self.folder.read("rows", chunk), self.columns, labeller.fields), self.known)
+        return unique, labeller.route(unique.pairs, score, through)
 
-    def answer(
-        self, chunk: int, labeller: Labeller, scored_elsewhere: bool, watch: Callable[[int, int, int], None]
-    ) -> pa.Table:
-        questions = self.questions(chunk)
-        routing = self.route(chunk, questions, labeller, scored_elsewhere=scored_elsewhere, watch=watch)
-        answers = questions.answers(routing.walk, labeller).replace_schema_metadata(
-            {"queries": str(len(set(questions.queries)))}
-        )
+    def answer(self, chunk: int, labeller: Labeller, scored_elsewhere: bool, watch: Watch) -> pa.Table:
+        unique, routed = self.route(chunk, labeller, scored_elsewhere=scored_elsewhere, watch=watch)
+        answers = unique.answers(routed, labeller.cascade)
+        answers = answers.replace_schema_metadata({"queries": str(len(set(unique.pairs.queries)))})
         if count_failed(answers):  # Its scores stay, so that the next run asks only for the missing rows.
             self.folder.write("answers", chunk, answers)
         else:

@@ -38,7 +38,7 @@ class StageActor:
         self.labeller = self.labeller or self.make_labeller()
         cut = self.labeller.cut
         for chunk in batch["chunk"].tolist():
-            self.chunks.route(chunk, self.chunks.questions(chunk), self.labeller, through=self.stage)
+            self.chunks.route(chunk, self.labeller, through=self.stage)
         return batch | {"cut": batch["cut"] + self.labeller.cut - cut}
 
 
@@ -85,14 +85,14 @@ class Cluster:
     def _pipeline(self, ray: Any, chunks: Chunks, pending: list[int], labeller: Labeller) -> Iterator[int]:
         cascade, resources = labeller.cascade, ray.cluster_resources()
         has_gpus = resources.get("GPU", 0) > 0
-        devices = self.devices or ["gpu" if has_gpus and member.gpu else "cpu" for member in cascade.stages]
+        devices = self.devices or ["gpu" if has_gpus and ref.gpu else "cpu" for ref in cascade.stages]
         if "gpu" in devices and not has_gpus:
             raise AutorelError("ray.devices asks for a GPU, and the cluster has none.")
         workdir = Workdir(labeller.workdir.root.absolute())
         runtime = replace(labeller.runtimes[0], cache=workdir.cache, workers=1)
         if runtime.max_dollars is not None:  # Each paid stage has its own actor, so each gets a part of the cap.
-            paid = [workdir.stage_of(cascade.stages[stage]).info.recipe.get("url") for stage in labeller.path]
-            runtime = replace(runtime, max_dollars=runtime.max_dollars / max(sum(map(bool, paid)), 1))
+            paid = sum(kind.paid for kind in labeller.kinds.values())
+            runtime = replace(runtime, max_dollars=runtime.max_dollars / max(paid, 1))
         runtimes = [replace(runtime, device=device) for device in devices]
         chunks.folder.ledgers.mkdir(exist_ok=True)
         shared = partial(Labeller, workdir, runtimes, cascade, chunks.folder.ledgers)
@@ -121,12 +121,11 @@ class Cluster:
 
     def _pools(self, labeller: Labeller, stages: list[int], units: float, chunks: int) -> dict[int, tuple[int, float]]:
         """Each stage's number of actors, by its share of the work, and how much of a core or GPU each reserves."""
-        members, shares, sizes = labeller.cascade.stages, labeller.cascade.time_shares, {}
+        shares, sizes = labeller.cascade.time_shares, {}
         for stage in stages:
             fair = int(np.ceil(units * shares[stage] / (sum(shares[other] for other in stages) or 1)))
-            # One actor for a prompted stage, so that its cap and concurrency hold for the whole job.
-            size = 1 if members[stage].engine == "prompted" else self.actors[stage] if self.actors else fair
-            sizes[stage] = max(1, min(size, chunks))
+            size = self.actors[stage] if self.actors else fair
+            sizes[stage] = max(1, min(size, chunks, labeller.kinds[stage].max_actors or size))
         # Halves, quarters and so on, since an actor cannot straddle two GPUs or nodes.
         each = 2.0 ** -np.ceil(np.log2(max(sum(sizes.values()) / max(units, 1), 1)))
         return {stage: (size, float(each)) for stage, size in sizes.items()}

@@ -76,8 +76,8 @@ class JobStats:
 
     def _drift(self, output: str, labeller: Labeller) -> str:
         rows = labeller.workdir.held_out(self.cascade).of_split("calibration").sample(REFERENCE_ROWS)
-        walk = self.cascade.routing.route(rows.probabilities)
-        reference = _profile(walk.grade, walk.confidence, pa.chunked_array([self.cascade.answered_by(walk)]))
+        state = self.cascade.routing.route(rows.probabilities)
+        reference = _profile(state.grade, state.confidence, pa.chunked_array([self.cascade.answered_by(state)]))
         moved = []
         for name, expected in reference.items():
             keys = list(expected.keys() | self.profile[name].keys())

@@ -4,7 +4,7 @@ from typing import Any
 
 from autorel.console import say
 from autorel.errors import require
-from autorel.inference.annotator import Annotator
+from autorel.inference.answers import annotate_table
 from autorel.inference.labeller import Labeller
 from autorel.jobs.bulk import JobSpec, run_job
 from autorel.pipeline.command import Result, command
@@ -57,8 +57,8 @@ def annotate(settings: AnnotateSettings) -> Any:
     if labeller.cascade.generated:
         say("This cascade learnt from the generated demo catalogue, so its grades mean nothing for real products.")
     if in_memory:
-        annotator = Annotator(labeller.rechecked(), job.columns, job.known_grades(labeller.cascade.scale))
-        return annotator.annotate(settings.input, min_confidence=job.min_confidence)
+        known = job.known_grades(labeller.cascade.scale)
+        return annotate_table(labeller.rechecked(), settings.input, job.columns, known, job.min_confidence)
     if settings.dry_run:
         from autorel.jobs.forecast import forecast
 

@@ -1,6 +1,8 @@
 """A project's labelled pairs, from wherever its ``data`` key points."""
 
 import json
+from collections.abc import Sequence
+from contextlib import suppress
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,6 +16,7 @@ from autorel.data.splits import CALIBRATION, SPLITS, TEST, TRAIN, require_enough
 from autorel.errors import AutorelError
 from autorel.pipeline.project import Project
 from autorel.queues.grade_store import with_reviewed
+from autorel.stages.kind import kind_of
 from autorel.store import documents
 from autorel.store.project import DataSpec
 from autorel.tables.files import File, find_files
@@ -22,11 +25,16 @@ from autorel.tables.writing import write_table
 
 
 class Dataset:
-    """``labelled`` has the data's own labels and those that came back from review."""
+    """``labelled`` has the data's own labels and those that came back from review.
 
-    def __init__(self, project: Project) -> None:
-        self.project = project
-        self._own = _read(project)
+    It keeps the ids, these ``fields``, and those that any stored stage reads.
+    """
+
+    def __init__(self, project: Project, fields: Sequence[str] = ()) -> None:
+        for name in project.stage_names():
+            with suppress(AutorelError):  # This command may be replacing a damaged stage.
+                fields = [*fields, *kind_of(project.stage(name)).reads]
+        self.project, self._own = project, _read(project, fields)
         self.labelled = with_reviewed(self._own, project.home)
         table = self.labelled.table
         splits = pc.index_in(table["split"], pa.array(SPLITS)).to_numpy()
@@ -42,7 +50,7 @@ class Dataset:
         write_table(self._own.table.replace_schema_metadata({"autorel": about}), self.project.out.labels)
 
 
-def _read(project: Project) -> Labelled:
+def _read(project: Project, fields: Sequence[str]) -> Labelled:
     state, settings = project.state, project.settings
     if state.data is None:
         say("No data is named, so this uses the generated demo catalogue. Name yours with data.path=FILE.")
@@ -70,7 +78,7 @@ def _read(project: Project) -> Labelled:
     else:
         raise AutorelError("Name the labelled file with data.path=FILE, or from Python give the data frame again.")
     scale = project.scale or (Scale(grades) if grades else None)
-    return to_labelled(table, state.columns, scale, state.ignore, source, generated=data.name == "demo")
+    return to_labelled(table, state.columns, scale, state.ignore, source, generated=data.name == "demo", fields=fields)
 
 
 def _why_unavailable(data: DataSpec) -> str | None:

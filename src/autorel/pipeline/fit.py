@@ -10,13 +10,14 @@ from autorel.pipeline.distillation import complete_students
 from autorel.pipeline.evaluate import report_on
 from autorel.pipeline.presets import options, preset
 from autorel.pipeline.project import Project
-from autorel.pipeline.stage_spec import ORIGIN_KEYS, StageSpec, stored_keys
+from autorel.pipeline.stage_spec import StageSpec
 from autorel.pipeline.tracking import tracking
 from autorel.routing.search import Fixed
 from autorel.settings.base import flatten, within
 from autorel.settings.project import FitSettings
 from autorel.settings.values import as_typed
-from autorel.training.upkeep import teachers_first
+from autorel.stages.kind import fields_read
+from autorel.training.upkeep import ORIGIN_KEYS, stored_keys, teachers_first
 
 DEFAULT_STAGES = ["minilm2", "minilm"]
 
@@ -45,7 +46,7 @@ def fit(settings: FitSettings) -> Result:
         if isinstance(routing.search, Fixed):
             routing.search.rule(tuple(range(len(specs))))
 
-    dataset = Dataset(project)
+    dataset = Dataset(project, fields_read(spec.kind for spec in specs.values()))
     complete_students(project.home)
     with tracking(settings, project.home) as tracker:
         for name in teachers_first(list(specs), {name: project.stage(name).info for name in project.stage_names()}):

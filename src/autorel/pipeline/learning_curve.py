@@ -7,23 +7,22 @@ import numpy as np
 
 from autorel.data.labels import Labelled
 from autorel.data.splits import sample_queries
-from autorel.errors import AutorelError, require
+from autorel.errors import AutorelError
 from autorel.pipeline.dataset import Dataset
 from autorel.pipeline.project import Project
-from autorel.pipeline.stage_spec import StageSpec, stored_keys
+from autorel.pipeline.stage_spec import StageSpec
 from autorel.stages.heldout import score_held_out
+from autorel.stages.kind import kind_of
 from autorel.stats import clustered_interval
 from autorel.store.workdir import Workdir
 from autorel.tables.text import query_groups
+from autorel.training.upkeep import stored_keys
 
 
 def learning_curve(workdir: Workdir, shares: list[float]) -> dict[str, Any]:
     """Accuracy on the calibration rows against the number of training pairs, for the cheapest trained stage."""
-    require("lightning", "train", "learning_curve")
-    from autorel.training.stage import Request, train_stage
-
-    members = sorted(workdir.cascade().stages, key=lambda member: member.cost)
-    stage = next((s for member in members if (s := workdir.stage_of(member)).info.kind == "trained"), None)
+    stages = map(workdir.stage_of, sorted(workdir.cascade().stages, key=lambda ref: ref.cost))
+    stage = next((stage for stage in stages if kind_of(stage).trains), None)
     if stage is None:
         raise AutorelError("learning_curve needs a fine-tuned stage in the cascade.")
     given = {key: value for key, value in stored_keys(stage).items() if key not in ("teacher", "unlabelled")}
@@ -31,22 +30,19 @@ def learning_curve(workdir: Workdir, shares: list[float]) -> dict[str, Any]:
     project = Project(spec.settings)
     dataset = Dataset(project)
     whole, rows = dataset.labelled, dataset.labelled.rows("calibration", "test")
-    judged = rows["split"].to_numpy() == "calibration"
-    groups, points, outcomes = query_groups(rows["query"].to_pylist())[judged], [], []
-    digests = spec.digests(dataset, stage)
+    calibration = rows["split"].to_numpy() == "calibration"
+    groups, points, outcomes = query_groups(rows["query"].to_pylist())[calibration], [], []
+    digests = spec.kind.digests(spec.request(whole), stage)
     for share in [*sorted(shares), 1.0]:
         kept = sample_queries(whole.table["query"].to_pylist(), share) | (whole.table["split"].to_numpy() != "train")
         part, folder = Labelled(whole.table.filter(kept), whole.scale), workdir.training(f"{spec.name}-curve")
         if len(set(part.rows("train")["query"].to_pylist())) < 2:
             raise AutorelError(f"learning_curve: a share of {share:g} leaves too few training queries.")
-        made = stage if share == 1 and stage.info.inputs in digests else None
-        made = made or train_stage(
-            folder, part, Request(spec.recipe, spec.hardware, spec.seed, [f"{digest}-{share}" for digest in digests])
-        )
+        made = stage if share == 1 and stage.info.inputs in digests else spec.kind.make(folder, spec.request(part))
         assert made
         probabilities, _ = score_held_out(made, part, project.runtime)
         shutil.rmtree(folder, ignore_errors=True)
-        outcomes.append((probabilities.argmax(1) == rows["label"].to_numpy())[judged].astype(np.float64))
+        outcomes.append((probabilities.argmax(1) == rows["label"].to_numpy())[calibration].astype(np.float64))
         points.append(
             {"pairs": len(part.rows("train")), **clustered_interval(outcomes[-1].astype(bool), groups)._asdict()}
         )

@@ -30,8 +30,8 @@ class LineUp:
     generated: bool = False
 
     def cheapest_first(self) -> "LineUp":
-        members = sorted(self.members, key=lambda member: member.cost)
-        scores = Scores(self.scores.table, [member.name for member in members], self.scores.grades)
+        members = sorted(self.members, key=lambda ref: ref.cost)
+        scores = Scores(self.scores.table, [ref.name for ref in members], self.scores.grades)
         return LineUp(members, scores, self.scale, self.dollars, self.generated)
 
 
@@ -65,11 +65,11 @@ def from_stages(project: Project[RoutingSettings], dataset: Dataset, runtime: Ru
             StageRef(stage.info.name, dollars_per_million(serving, state.price_hour), stage.info.fingerprint, *served)
         )
     if not state.stages:
-        members.sort(key=lambda member: member.cost)
-    names = [member.name for member in members]
+        members.sort(key=lambda ref: ref.cost)
+    names = [ref.name for ref in members]
     costs = _user_costs(project, names)
-    for member, cost in zip(members, costs or [], strict=False):
-        member.cost = cost
+    for ref, cost in zip(members, costs or [], strict=False):
+        ref.cost = cost
     scores = Scores(table, names, len(labelled.scale))
     if (failed := np.isnan(scores.probabilities).any((0, 2))).any():
         say(f"Left out {failed.sum():,} held-out rows that a stage failed to score.")

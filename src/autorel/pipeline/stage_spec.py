@@ -2,40 +2,29 @@
 
 import shutil
 from collections.abc import Collection, Mapping
-from pathlib import Path
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from autorel.console import say
-from autorel.errors import AutorelError, require
+from autorel.data.labels import Labelled
+from autorel.errors import AutorelError
 from autorel.pipeline.dataset import Dataset
 from autorel.pipeline.distillation import teach
 from autorel.pipeline.presets import experiment_keys, preset
 from autorel.pipeline.project import DATA_FIELDS, Project, absolute
 from autorel.pipeline.tracking import Tracker
-from autorel.scoring.prompted.rubric import Prompted, write_prompted
-from autorel.settings.base import flatten, within
+from autorel.settings.base import within
 from autorel.settings.project import TrainSettings
-from autorel.settings.values import as_typed, checked_struct, names_a_file, parse_arguments, parse_value
+from autorel.settings.values import as_typed, checked_struct, names_a_file
 from autorel.stages.heldout import score_held_out
+from autorel.stages.kind import BUILT_IN, OWN_PRECISION, StageKind, StageRequest, find_kind
 from autorel.store import documents
-from autorel.store.stages import Stage, StageInfo, base_digest
+from autorel.store.stages import Stage, StageInfo
 from autorel.store.workdir import check_stage_name
 from autorel.tables.files import find_files
 from autorel.training import upkeep
-from autorel.training.recipe import Hardware, Recipe
-from autorel.training.rows import inputs_digests
-
-ORIGIN_KEYS = ("stage", "experiment", "seed", "teacher", "unlabelled")
-
-
-def stored_keys(stage: Stage) -> dict[str, Any]:
-    """The keys that ask for a stored stage again."""
-    keys = {key: parse_value(key, typed) for key, typed in parse_arguments(stage.info.origin).items()}
-    if stray := next((key for key in keys if not within(key, ORIGIN_KEYS)), None):
-        raise documents.damaged(stage.folder / "stage.json", f"its origin cannot set {stray}")
-    # Format 1 could store one of Hydra's interpolations, which stands for the value that it had in training.
-    trained = dict(flatten(stage.info.recipe, "stage."))
-    return {key: trained.get(key, value) if str(value).startswith("${") else value for key, value in keys.items()}
+from autorel.training.recipe import Hardware
 
 
 class StageSpec:
@@ -44,16 +33,12 @@ class StageSpec:
     def __init__(self, settings: TrainSettings, unlabelled: str | list[str] | None) -> None:
         self.settings, self.unlabelled = settings, unlabelled
         config = preset("stage", settings.stage, "minilm", settings.experiment)
-        self.prompted = "rubric" in config
-        kind: Any = Prompted if self.prompted else Recipe
-        self.recipe = checked_struct("stage", config, kind)
+        self.kind: StageKind = checked_struct("stage", config, find_kind(config.pop("_target_", BUILT_IN["trained"])))
         self.hardware = checked_struct("trainer", preset("trainer", settings.trainer, "auto"), Hardware)
-        self.seed = settings.seed % 2**32
-        self.name: str = self.recipe.name
+        self.name = self.kind.name
         check_stage_name(self.name)
-        if self.prompted:
-            settings.refuse(["teacher", "unlabelled"], "on a prompted stage")
-            settings.refuse(*self.recipe.idle_keys())
+        settings.refuse(*self.kind.unused_keys())
+        self.refuse_untrained("teacher", "unlabelled")
         if bool(settings.teacher) != bool(unlabelled):
             raise AutorelError("teacher= and unlabelled= go together, as in teacher=cascade unlabelled=pairs.parquet.")
 
@@ -61,24 +46,18 @@ class StageSpec:
     def from_keys(cls, keys: Mapping[str, Any]) -> "StageSpec":
         return cls(TrainSettings.from_keys(keys, experiment_keys(keys)), keys.get("unlabelled"))
 
-    def digests(self, dataset: Dataset, stored: Stage | None = None) -> list[str]:
-        """The digest of the inputs, and then those that mean the same, such as with the ``stored`` stage's path."""
-        if self.prompted:
-            return [self.recipe.digest(dataset.labelled.scale)]
-        teacher, model = self.settings.teacher, self.recipe.model
-        teaching = teacher and [teacher, *(file.digest() for file in find_files(self.unlabelled))]
-        models = [absolute(model)] if Path(model).expanduser().is_dir() else []
-        if stored and "model" in stored.info.recipe:
-            typed = stored.info.recipe["model"]
-            then = stored_keys(stored).get("stage.model", typed)
-            if isinstance(then, str) and Path(then).expanduser().resolve() == Path(model).expanduser().resolve():
-                models.append(typed)
-        return inputs_digests(dataset.labelled, self.recipe, self.hardware, self.seed, teaching, models)
+    def refuse_untrained(self, *keys: str) -> None:
+        self.settings.refuse([] if self.kind.trains else keys, "on a stage that is not trained")
+
+    def request(self, labelled: Labelled) -> StageRequest:
+        teacher = self.settings.teacher
+        teaching = [teacher, *(file.digest() for file in find_files(self.unlabelled))] if teacher else None
+        return StageRequest(labelled, self.hardware, self.settings.seed % 2**32, self.origin(), teaching)
 
     def origin(self) -> list[str]:
         """The arguments with which ``fit`` asks for this stage again."""
-        kept = {key: value for key, value in self.settings.given.items() if within(key, ORIGIN_KEYS)}
-        for key in kept.keys() & {"stage.model", "stage.rubric"}:
+        kept = {key: value for key, value in self.settings.given.items() if within(key, upkeep.ORIGIN_KEYS)}
+        for key in kept.keys() & {f"stage.{key}" for key in self.kind.path_keys}:
             if kept[key] and names_a_file(str(kept[key])):
                 kept[key] = absolute(kept[key])
         if self.unlabelled:
@@ -91,14 +70,15 @@ class StageSpec:
         if self.name not in infos:
             self.make(project, dataset, tracker)
             return
-        stage, base = project.stage(self.name), "" if self.prompted else base_digest(self.recipe.model)
-        if reason := upkeep.why_stale(stage, self.digests(dataset, stage), base, dataset.labelled, infos):
+        stage, request = project.stage(self.name), self.request(dataset.labelled)
+        teachers = upkeep.retrained_teachers(self.name, infos)
+        if reason := self.kind.why_stale(stage, request) or (teachers and f"its teacher {teachers[0]} has changed"):
             say(f"{self.name} is out of date: {reason}.")
             self.make(project, dataset, tracker, waiting)
             return
-        info = stage.info if self.prompted else upkeep.restated(stage.info, self.recipe, self.origin())
+        info = self.kind.updated(stage.info, request)
         if info.fingerprint != stage.info.fingerprint:
-            say(f"{self.name} keeps its weights, and is exported again for stage.serve={self.recipe.serve}.")
+            say(f"{self.name} keeps its weights, and is exported again with the new settings.")
             self.make(project, dataset, tracker, copied=info)
             return
         if info != stage.info and project.out == project.home:
@@ -120,13 +100,16 @@ class StageSpec:
         folder, labelled = project.out.training(self.name), dataset.labelled
         node = self.hardware.node_rank()
         with project.out.lock(f"stage-{self.name}-{node}", f"training {self.name}"):
-            if self.prompted:
-                made: Stage | None = write_prompted(folder / "stage", self.recipe, labelled.scale, self.origin())
-            elif copied:
+            made: Stage | None
+            if copied:
                 folder /= "export"  # An unfinished training run may lie beside it.
                 made = upkeep.copy_unexported(project.stage(self.name), copied, folder / "stage")
             else:
-                made = self._train(folder, project, dataset, tracker, waiting)
+                request = replace(self.request(labelled), watch=tracker.curves(self.name))
+                if self.settings.teacher and self.unlabelled:
+                    arguments = (self.settings.teacher, self.unlabelled, project, labelled, self.name, waiting)
+                    request = replace(request, teach=partial(teach, *arguments))
+                made = self.kind.make(folder, request)
             if made is None:
                 return None
             _, serving = score_held_out(made, labelled, project.runtime)
@@ -136,20 +119,6 @@ class StageSpec:
         project.remember(DATA_FIELDS)
         tracker.stage(stage, serving)
         if serving.pairs_per_second:
-            precision = "" if self.prompted else f", in {serving.precision}"
+            precision = "" if serving.precision == OWN_PRECISION else f", in {serving.precision}"
             say(f"{self.name} scores {serving.pairs_per_second:,.0f} pairs a second{precision}.")
         return stage
-
-    def _train(
-        self, folder: Path, project: Project, dataset: Dataset, tracker: Tracker, waiting: Collection[str] | None
-    ) -> Stage | None:
-        require("lightning", "train", "Training")
-        from autorel.training.stage import Request, train_stage
-
-        taught, teachers = None, list[Stage]()
-        if self.settings.teacher and self.unlabelled:
-            taught, teachers = teach(
-                self.settings.teacher, self.unlabelled, project, dataset.labelled, self.name, waiting
-            )
-        request = Request(self.recipe, self.hardware, self.seed, self.digests(dataset), self.origin(), teachers)
-        return train_stage(folder, dataset.labelled, request, taught, tracker.curves(self.name))

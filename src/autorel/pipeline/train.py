@@ -26,8 +26,8 @@ def train(settings: TrainSettings) -> Result:
     project = Project(settings)
     project.leave_scores()
     spec = StageSpec(settings, project.lasting(settings.unlabelled, "unlabelled"))
-    settings.refuse(["trainer", "seed"] if spec.prompted else [], "on a prompted stage")
-    dataset = Dataset(project)
+    spec.refuse_untrained("trainer", "seed")
+    dataset = Dataset(project, spec.kind.reads)
     complete_students(project.home)
     with tracking(settings, project.home) as tracker:
         stage = spec.make(project, dataset, tracker)

@@ -1,11 +1,11 @@
-"""What the CPU and GPU engines share: batches by length, a pool of workers, and tokenising ahead of them."""
+"""What the CPU and GPU back ends share: batches by length, a pool of workers, and tokenising ahead of them."""
 
 from abc import abstractmethod
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 
+from autorel.data.pairs import Pairs
 from autorel.models.encoding import SLAB, PairEncoder, Tokens
 from autorel.routing.logistic import softmax
 from autorel.scoring.scorer import UNREADABLE, Scorer
@@ -34,25 +34,23 @@ class Backend(Scorer):
     def logits(self, tokens: Tokens, rows: np.ndarray) -> np.ndarray:
         """One batch's (rows, grades) logits. Up to ``workers`` threads call this at once."""
 
-    def failure(self, query: str, title: str) -> str:
-        return UNREADABLE if self.encoder.encode([query], [title]).unreadable[0] else super().failure(query, title)
+    def failure(self, pair: Pairs) -> str:
+        return UNREADABLE if self.encoder.encode(pair.queries, pair.titles).unreadable[0] else super().failure(pair)
 
-    def score(self, queries: Any, titles: Any = None) -> np.ndarray:
-        if titles is None:
-            queries, titles = queries.queries, queries.titles
-        logits = np.full((len(queries), self.grades), np.nan)
+    def score(self, pairs: Pairs) -> np.ndarray:
+        logits = np.full((len(pairs), self.grades), np.nan)
 
         def run(tokens: Tokens, rows: np.ndarray, offset: int) -> None:
             logits[offset + rows] = self.logits(tokens, rows)
 
         running: list = []
         try:
-            for start in range(0, len(queries), SLAB):
-                tokens = self.encoder.encode(queries[start : start + SLAB], titles[start : start + SLAB])
+            for start in range(0, len(pairs), SLAB):
+                tokens = self.encoder.encode(pairs.queries[start : start + SLAB], pairs.titles[start : start + SLAB])
                 self.cut += tokens.cut
                 readable, earlier = np.flatnonzero(~tokens.unreadable), len(running)
                 batches = [readable[rows] for rows in plan_batches(tokens.lengths[readable], self.budget, self.pad)]
-                if len(queries) == 1 and batches:
+                if len(pairs) == 1 and batches:
                     run(tokens, batches.pop(), start)
                 running += [self._pool.submit(run, tokens, rows, start) for rows in batches]
                 for future in running[:earlier]:  # The workers stay busy while the next slab is tokenised.

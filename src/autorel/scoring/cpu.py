@@ -1,4 +1,4 @@
-"""The CPU engine: ONNX Runtime, one single-threaded worker a core, and no padding."""
+"""The CPU back end: ONNX Runtime, one single-threaded worker a core, and no padding."""
 
 import time
 from pathlib import Path
@@ -49,7 +49,7 @@ class OnnxBackend(Backend):
         super().__init__(encoder, grades, workers or usable_cores(), budget, pad=False)
 
     def clock(self) -> float:
-        """The cores' own time, so that another busy process does not make a stage seem dear."""
+        """CPU time for each worker, so that another busy process does not inflate a stage's cost."""
         return time.process_time() / self.workers
 
     def logits(self, tokens: Tokens, rows: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The GPU engine: torch, one worker a device, and padded batches within a budget of tokens."""
+"""The GPU back end: torch, one worker a device, and padded batches within a budget of tokens."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from autorel.data.pairs import Pairs
 from autorel.errors import AutorelError
 from autorel.models.encoding import PairEncoder, Tokens
 from autorel.models.pretrained import (
@@ -52,9 +53,9 @@ class TorchBackend(Backend):
         budget = BATCH_VALUES // self.config.get_text_config().hidden_size if devices[0].type == "cuda" else 1024
         super().__init__(encoder, grades, len(devices), budget, pad=True)
 
-    def score(self, queries: Any, titles: Any = None) -> np.ndarray:
+    def score(self, pairs: Pairs) -> np.ndarray:
         with ready_kernels():
-            return super().score(queries, titles)
+            return super().score(pairs)
 
     def logits(self, tokens: Tokens, rows: np.ndarray) -> np.ndarray:
         size = len(rows) * int(tokens.lengths[rows].max())

@@ -5,6 +5,7 @@ from contextlib import suppress
 import msgspec
 import numpy as np
 
+from autorel.data.pairs import Pairs
 from autorel.data.scores import stage_probabilities
 from autorel.errors import AutorelError
 from autorel.models.encoding import PairEncoder
@@ -12,9 +13,9 @@ from autorel.store import documents
 from autorel.store.stages import Serving, Stage
 
 CHECK_ROWS = 512
-SAME_ENGINE_SHIFTS = (0.01, 0.15)
+SAME_BACKEND_SHIFTS = (0.01, 0.15)
 """The probability that may move between grades, on average and for any pair. Other CPUs round differently."""
-OTHER_ENGINE_SHIFTS = (0.05, 1.0)
+OTHER_BACKEND_SHIFTS = (0.05, 1.0)
 
 
 def check_export(stage: Stage, serving: Serving) -> Serving:
@@ -42,12 +43,11 @@ def _reproduces_scores(stage: Stage, serving: Serving) -> bool:
     stored = stage_probabilities(table, stage.info.name, grades)
     rows = np.random.default_rng(0).permutation(np.flatnonzero(~np.isnan(stored).any(1)))[:CHECK_ROWS]
     encoder = PairEncoder.load(stage.model, stage.info.recipe["max_length"])
-    engine = OnnxBackend(stage.engine_folder("onnx"), encoder, grades)
-    queries, titles = (table[key].take(rows).to_pylist() for key in ("query", "title"))
-    shifts = np.abs(engine.score(queries, titles) - stored[rows]).sum(1) / 2
+    backend = OnnxBackend(stage.engine_folder("onnx"), encoder, grades)
+    shifts = np.abs(backend.score(Pairs.stored(table.take(rows))) - stored[rows]).sum(1) / 2
     # A few pairs may be ones that the stage now declines as unreadable. Damaged weights can leave no answer at all.
     if np.isnan(shifts).mean() > 0.5:
         return False
-    same_engine = (table.schema.metadata or {}).get(b"precision") == serving.precision.encode()
-    mean, largest = SAME_ENGINE_SHIFTS if same_engine else OTHER_ENGINE_SHIFTS
+    same_backend = (table.schema.metadata or {}).get(b"precision") == serving.precision.encode()
+    mean, largest = SAME_BACKEND_SHIFTS if same_backend else OTHER_BACKEND_SHIFTS
     return bool(np.nanmean(shifts) <= mean and np.nanmax(shifts) <= largest)

@@ -1,11 +1,13 @@
-"""What every stage is to the rest of autorel: something that turns pairs into grade probabilities."""
+"""The interface of an open stage, which turns pairs into grade probabilities."""
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+
+from autorel.data.pairs import Pairs
 
 STEP_SECONDS = 6.0
 FIRST_STEP = 64
@@ -26,11 +28,11 @@ class Scorer(ABC):
         return time.perf_counter()
 
     @abstractmethod
-    def score(self, queries: Sequence[str], titles: Sequence[str]) -> np.ndarray:
+    def score(self, pairs: Pairs) -> np.ndarray:
         """float64 of shape (pairs, grades), worst grade first. A pair that could not be scored is all NaN."""
 
-    def failure(self, query: str, title: str) -> str:
-        """Why a pair came back as NaN."""
+    def failure(self, pair: Pairs) -> str:
+        """Why this one pair came back as NaN."""
         return "the model's output was not a number"
 
     def dollars_per_million(self) -> float | None:
@@ -42,12 +44,12 @@ class Scorer(ABC):
 
     _step = FIRST_STEP
 
-    def score_in_steps(self, queries: Sequence[str], titles: Sequence[str]) -> Iterator[tuple[slice, np.ndarray]]:
+    def score_in_steps(self, pairs: Pairs) -> Iterator[tuple[slice, np.ndarray]]:
         """Score in pieces of a few seconds each, so that a caller can show progress and save it."""
         done = 0
-        while done < len(queries):
-            piece, began = slice(done, min(done + self._step, len(queries))), time.monotonic()
-            probabilities = self.score(queries[piece], titles[piece])
+        while done < len(pairs):
+            piece, began = slice(done, min(done + self._step, len(pairs))), time.monotonic()
+            probabilities = self.score(pairs.take(piece))
             if len(probabilities) == self._step or time.monotonic() - began > STEP_SECONDS:
                 fitting = len(probabilities) * STEP_SECONDS / max(time.monotonic() - began, 1e-6)
                 self._step = int(np.clip(fitting, 1, 32 * self._step))

@@ -17,9 +17,9 @@ def can_write(path: Path) -> bool:
     return os.access(path.parent, os.W_OK) and (not path.exists() or os.access(path, os.W_OK))
 
 
-def connect(place: Path | None) -> sqlite3.Connection:
+def connect(path: Path | None) -> sqlite3.Connection:
     """Open the file for writing, or without one, a database in memory."""
-    uri = place.absolute().as_uri() if place else ":memory:"
+    uri = path.absolute().as_uri() if path else ":memory:"
     connection = sqlite3.connect(uri, timeout=WAIT_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
     connection.executescript(SCHEMA)
     return connection

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import numpy as np
 from msgspec import Meta
@@ -28,7 +28,7 @@ class StageInfo(Document):
     """
 
     name: str
-    kind: Literal["trained", "prompted"]
+    kind: str
     fingerprint: Word
     grades: list[str]
     recipe: dict[str, Any]
@@ -47,7 +47,7 @@ class StageInfo(Document):
 
 
 class Serving(Document):
-    """How one engine serves a stage, and how close to float32 and how fast it proved."""
+    """How one back end, named by ``engine``, serves a stage, and how close to float32 and how fast it proved."""
 
     engine: Word
     precision: Word
@@ -90,13 +90,14 @@ class Stage:
         return self.folder / "trained_on.parquet"
 
     def trained_queries(self) -> np.ndarray:
-        if self.info.kind == "prompted":
+        """The hashes in `trained_on`. A stage with no model of its own has learnt from none."""
+        if not (self.model.exists() or self.trained_on.exists()):
             return np.zeros(0, np.uint64)
         return documents.load_table(self.trained_on)["hash"].to_numpy()
 
     def check_model(self) -> None:
         """Refuse weights, a config or a tokenizer other than those that training saved."""
-        if self.info.kind == "trained" and digest_folder(self.model, self.info.inputs) != self.info.version:
+        if digest_folder(self.model, self.info.inputs) != self.info.version:
             raise AutorelError(
                 f"{self.model} is damaged: its files are not those that training saved. "
                 "Restore them from a copy, or train the stage again with autorel fit."
@@ -111,7 +112,7 @@ class Stage:
                 )
 
     def export_checksum(self) -> str:
-        """Of all the files that the CPU engine reads."""
+        """A digest of all the files that the CPU back end reads."""
         folder = self.engine_folder("onnx")
         return digest_files([folder / "model.onnx", folder / "weights.bin", self.model / "tokenizer.json"])
 
@@ -127,14 +128,14 @@ class Stage:
 
 
 def base_digest(model: str) -> str:
-    """Of the weights in a local folder. It is empty for a hub id, or a folder that has gone."""
+    """A digest of the weights in a local folder. It is empty for a hub id, or a folder that has gone."""
     folder = Path(model).expanduser()
     files = sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")])
     return digest_files(files) if files else ""
 
 
 def digest_folder(folder: Path, salt: str = "") -> str:
-    """Of a model's files. Hidden files and model cards, which other programs add, do not count."""
+    """A digest of a model's files. Hidden files and model cards, which other programs add, do not count."""
     files = [path for path in folder.glob("[!.]*") if path.suffix != ".md"]
     return digest_files(sorted(files), salt)
 

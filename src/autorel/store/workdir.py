@@ -154,21 +154,24 @@ class Workdir:
             )
         return Stage(self.root / "stages" / name)
 
-    def stage_of(self, member: StageRef) -> Stage:
+    def stage_of(self, ref: StageRef) -> Stage:
         """The very version of a stage that a cascade was tuned with, though it may have been retrained since."""
-        if member.fingerprint is None:
+        if ref.fingerprint is None:
             raise AutorelError(
                 f"The cascade in {self.root} was tuned on a score table, so it has no models. Train some: autorel fit"
             )
-        for folder in (self._inside("stages", member.name), self._retired(member.name, member.fingerprint)):
-            if (folder / "stage.json").exists() and (stage := Stage(folder)).info.fingerprint == member.fingerprint:
+        for folder in (self._inside("stages", ref.name), self._retired(ref.name, ref.fingerprint)):
+            if (folder / "stage.json").exists() and (stage := Stage(folder)).info.fingerprint == ref.fingerprint:
                 return stage
-        raise AutorelError(f"{self.root} has lost the version of {member.name} that its cascade uses. Run autorel fit.")
+        raise AutorelError(f"{self.root} has lost the version of {ref.name} that its cascade uses. Run autorel fit.")
+
+    def stages_in(self, cascade: Cascade) -> list[Stage]:
+        """The stages that a cascade asks, in order."""
+        return [self.stage_of(cascade.stages[index]) for index in cascade.routing.rule.path]
 
     def trained_queries(self, cascade: Cascade) -> np.ndarray:
         """The hashes of the queries that shaped a stage which the cascade asks."""
-        members = [cascade.stages[stage] for stage in cascade.routing.rule.path]
-        return np.concatenate([self.stage_of(member).trained_queries() for member in members])
+        return np.concatenate([stage.trained_queries() for stage in self.stages_in(cascade)])
 
     def _retired(self, name: str, fingerprint: str) -> Path:
         return self._inside("history/stages", f"{name}-{fingerprint}")
@@ -180,20 +183,20 @@ class Workdir:
         return self.root / folder / name
 
     def install_stage(self, made: Stage) -> Stage:
-        """Move a complete stage into place. Its predecessor stays for as long as a cascade needs it."""
+        """Move a complete stage into ``stages/``. Its predecessor stays for as long as a cascade needs it."""
         for path in made.folder.rglob("*"):
             flush(path)
-        place = self.root / "stages" / made.info.name
-        if (place / "stage.json").exists():
-            retired = self._retired(made.info.name, Stage(place).info.fingerprint)
+        folder = self.root / "stages" / made.info.name
+        if (folder / "stage.json").exists():
+            retired = self._retired(made.info.name, Stage(folder).info.fingerprint)
             shutil.rmtree(retired, ignore_errors=True)
             retired.parent.mkdir(parents=True, exist_ok=True)
-            place.rename(retired)
-        shutil.rmtree(place, ignore_errors=True)
-        place.parent.mkdir(parents=True, exist_ok=True)
-        made.folder.rename(place)
-        flush(place.parent)
-        return Stage(place)
+            folder.rename(retired)
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        made.folder.rename(folder)
+        flush(folder.parent)
+        return Stage(folder)
 
     @property
     def _current(self) -> Path:
@@ -231,7 +234,7 @@ class Workdir:
 
     def _needed_by(self, cascade: Cascade) -> list[Path]:
         """The cascade's held-out rows, and where its stages go when they are replaced."""
-        retired = [self._retired(member.name, member.fingerprint) for member in cascade.stages if member.fingerprint]
+        retired = [self._retired(ref.name, ref.fingerprint) for ref in cascade.stages if ref.fingerprint]
         return [self._rows(cascade.rows), *retired]
 
     def _pin_of(self, path: Path) -> Path:

@@ -1,20 +1,33 @@
-"""Whether a stored stage must be trained again, and how to bring it up to date where it need not be."""
+"""What a stored stage was made from: its arguments, its queries and its teachers."""
 
 import shutil
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
 from autorel.data.labels import Labelled
-from autorel.errors import AutorelError
+from autorel.settings.base import flatten, within
+from autorel.settings.values import parse_arguments, parse_value
 from autorel.store import documents
-from autorel.store.stages import Stage, StageInfo, digest_files
+from autorel.store.stages import Stage, StageInfo
 from autorel.tables.text import query_hashes
 from autorel.tables.writing import write_table
-from autorel.training.recipe import SAME_WEIGHTS, Recipe
+
+ORIGIN_KEYS = ("stage", "experiment", "seed", "teacher", "unlabelled")
+
+
+def stored_keys(stage: Stage) -> dict[str, Any]:
+    """The keys that ask for a stored stage again."""
+    keys = {key: parse_value(key, typed) for key, typed in parse_arguments(stage.info.origin).items()}
+    if stray := next((key for key in keys if not within(key, ORIGIN_KEYS)), None):
+        raise documents.damaged(stage.folder / "stage.json", f"its origin cannot set {stray}")
+    # Format 1 could store one of Hydra's interpolations, which stands for the value that it had in training.
+    trained = dict(flatten(stage.info.recipe, "stage."))
+    return {key: trained.get(key, value) if str(value).startswith("${") else value for key, value in keys.items()}
 
 
 def leaked_query(stages: Iterable[Stage], labelled: Labelled) -> str | None:
@@ -41,7 +54,7 @@ def all_teachers(name: str, infos: Mapping[str, StageInfo]) -> set[str]:
 
 
 def teachers_first(names: list[str], infos: Mapping[str, StageInfo]) -> list[str]:
-    """A student has all of its teacher's teachers and one more, so their number gives the order."""
+    """Sort stages so that each comes after its teachers, by the number of their direct and indirect teachers."""
     return sorted(
         names, key=lambda name: (name in infos and bool(infos[name].teachers), len(all_teachers(name, infos) | {name}))
     )
@@ -57,37 +70,6 @@ def retrained_teachers(name: str, infos: Mapping[str, StageInfo]) -> list[str]:
         for teacher, version in infos[name].teachers.items()
         if teacher in infos and infos[teacher].version != version and name not in all_teachers(teacher, infos)
     ]
-
-
-def why_stale(
-    stage: Stage, digests: Collection[str], base: str, labelled: Labelled, infos: Mapping[str, StageInfo]
-) -> str | None:
-    """Why a stage must be made again, or None. ``digests`` and ``base`` describe what is asked for now."""
-    info = stage.info
-    if info.inputs not in digests:
-        return "its settings or training rows have changed"
-    if base and info.base and base != info.base:
-        return "the weights in its stage.model folder have changed"
-    if teachers := retrained_teachers(info.name, infos):
-        return f"its teacher {teachers[0]} has changed"
-    if leaked_query([stage], labelled) is not None:
-        return "it learnt from queries that are now held out"
-    try:
-        stage.check_model()
-    except AutorelError:
-        return "its stored model is damaged"
-    return None
-
-
-def restated(info: StageInfo, recipe: Recipe, origin: list[str]) -> StageInfo:
-    """A stage's record with the settings that do not shape its weights. Serving it differently makes a new version."""
-    settings = {key: getattr(recipe, key) for key in SAME_WEIGHTS}
-    if settings.items() <= info.recipe.items():
-        return info
-    changed = msgspec.structs.replace(info, recipe=info.recipe | settings, origin=origin)
-    if recipe.serve != info.recipe["serve"]:
-        changed.trained_as, changed.fingerprint = info.version, digest_files([], info.version + recipe.serve)
-    return changed
 
 
 def copy_unexported(stage: Stage, info: StageInfo, folder: Path) -> Stage:

@@ -33,7 +33,7 @@ class AnswerCache:
 
     def __init__(self, cache: Path | None) -> None:
         self._lock = threading.Lock()
-        self._place: Path | None = None
+        self._path: Path | None = None
         stored: list[Path] = []
         if cache:
             workdir = Workdir.at(cache.parent)
@@ -41,11 +41,11 @@ class AnswerCache:
                 workdir.root.mkdir(parents=True, exist_ok=True)
             stored = [workdir.answers, workdir.cached_answers]  # The second exists only if it could not be moved.
             if can_write(workdir.answers):
-                self._place = stored.pop(0)
+                self._path = stored.pop(0)
             else:
                 say(f"{workdir.root} is read-only, so new answers from the server are not stored in it.")
-        with self._naming(self._place):
-            self._connection = connect(self._place)
+        with self._naming(self._path):
+            self._connection = connect(self._path)
         for path in filter(Path.exists, stored):
             with self._naming(path):
                 copy_answers(path, self._connection, "ro")
@@ -65,16 +65,16 @@ class AnswerCache:
         return True
 
     def _run(self, statement: str, *values: bytes) -> list[Any]:
-        with self._lock, self._naming(self._place):
+        with self._lock, self._naming(self._path):
             return self._connection.execute(statement, values).fetchall()
 
     @contextmanager
-    def _naming(self, place: Path | None) -> Iterator[None]:
+    def _naming(self, path: Path | None) -> Iterator[None]:
         try:
             yield
         except sqlite3.Error as error:
             raise AutorelError(
-                f"Cannot use the paid answers in {place}: {error}. If the file is damaged, restore a copy, "
+                f"Cannot use the paid answers in {path}: {error}. If the file is damaged, restore a copy, "
                 "or move it away and pay for them again."
             ) from error
 

@@ -12,17 +12,18 @@ from tokenizers.processors import TemplateProcessing
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from autorel.console import say
+from autorel.data.pairs import Pairs
 from autorel.errors import AutorelError
 from autorel.models.encoding import PairEncoder, Tokens
 from autorel.models.pretrained import count_parameters, fetching, has_bf16, is_decoder, load_config, require_memory
 from autorel.scoring.backend import Backend
 from autorel.scoring.prompted.prompt import Prompt
-from autorel.scoring.prompted.rubric import Prompted
+from autorel.scoring.prompted.settings import Prompted
 
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 512, 2048
 MIN_PAIR_TOKENS = 32
 PAIR = "\ue000pair\ue000"
-"""Holds the pair's place while the chat template is filled in."""
+"""Stands in for the pair while the chat template is filled in."""
 LEAD_IN = "Grade: "
 """Starts the model's reply, so that even a small model goes on with a number."""
 
@@ -39,10 +40,10 @@ class LocalPromptScorer(Backend):
         head, tail = _around_pair(tokenizer, prompt, recipe.model)
         shared = tokenizer.encode(head, add_special_tokens=False)
         replies = [tuple(tokenizer.encode(tail + symbol, add_special_tokens=False)) for symbol in prompt.symbols]
-        parting = next((at for at, tokens in enumerate(zip(*replies, strict=False)) if len(set(tokens)) > 1), 0)
-        ending = replies[0][:parting]
-        self._answers: list[Ids] = [reply[parting:] for reply in replies]
-        if not parting or len(set(self._answers)) < len(replies):
+        shared_length = next((at for at, tokens in enumerate(zip(*replies, strict=False)) if len(set(tokens)) > 1), 0)
+        ending = replies[0][:shared_length]
+        self._answers: list[Ids] = [reply[shared_length:] for reply in replies]
+        if not shared_length or len(set(self._answers)) < len(replies):
             raise AutorelError(f"The tokenizer of {recipe.model} cannot tell the grades' numbers apart. Take another.")
         self._columns = _narrow_head(self.model, sorted({token for answer in self._answers for token in answer}))
 
@@ -61,9 +62,10 @@ class LocalPromptScorer(Backend):
         with torch.inference_mode():
             self._shared = self.model(torch.tensor([shared], device=device), use_cache=True)[self._keyword]
 
-    def score(self, queries: Sequence[str], titles: Sequence[str]) -> np.ndarray:
-        self.cut += sum(map(self.prompt.cuts, queries, titles))
-        return super().score(list(map(self.prompt.query_line, queries)), list(map(self.prompt.title_line, titles)))
+    def score(self, pairs: Pairs) -> np.ndarray:
+        self.cut += sum(map(self.prompt.cuts, pairs.queries, pairs.titles))
+        queries, titles = map(self.prompt.query_line, pairs.queries), map(self.prompt.title_line, pairs.titles)
+        return super().score(Pairs(list(queries), list(titles)))
 
     def logits(self, tokens: Tokens, rows: np.ndarray) -> np.ndarray:
         """Each grade's log-probability, when only the grades' numbers may be written."""
@@ -80,16 +82,16 @@ class LocalPromptScorer(Backend):
 
     def _after(self, stem: Ids, tokens: Tokens, rows: np.ndarray) -> np.ndarray:
         """(rows, len(stem) + 1, columns) logits: after the prompt, and after each token of an answer's ``stem``."""
-        each, places = np.arange(len(rows))[:, None], tokens.lengths[rows, None] + np.arange(-1, len(stem))
+        each, positions = np.arange(len(rows))[:, None], tokens.lengths[rows, None] + np.arange(-1, len(stem))
         ids = np.pad(tokens.batch(rows).ids, ((0, 0), (0, len(stem))))  # No token sees the padding after it.
-        ids[each, places[:, 1:]] = stem
+        ids[each, positions[:, 1:]] = stem
         with torch.inference_mode():
             past = copy.deepcopy(self._shared)
             past.reorder_cache(torch.zeros(len(rows), dtype=torch.long))
             logits = self.model(
                 torch.from_numpy(ids).to(self.model.device), use_cache=True, **{self._keyword: past}
             ).logits
-        return logits.double().cpu().numpy()[each, places]
+        return logits.double().cpu().numpy()[each, positions]
 
 
 def _load(recipe: Prompted, device: torch.device) -> tuple[Any, Any]:

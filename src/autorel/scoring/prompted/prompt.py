@@ -39,7 +39,7 @@ class Prompt:
 
     @cached_property
     def symbols(self) -> list[str]:
-        """The answer for each grade: its own number, or else its place. All have one width, so none starts another."""
+        """The answer for each grade: its own number, or else its index. All have one width, so none starts another."""
         own = self.scale.values
         numbers = own if all(isinstance(value, int) and value >= 0 for value in own) else range(len(own))
         return [str(number).zfill(len(str(max(numbers)))) for number in numbers]

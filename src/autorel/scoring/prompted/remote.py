@@ -1,25 +1,25 @@
 """A model behind an OpenAI-compatible server, as a stage."""
 
 import threading
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 from autorel.console import say
+from autorel.data.pairs import Pairs
 from autorel.errors import AutorelError
 from autorel.scoring.prompted.budget import Budget
 from autorel.scoring.prompted.cache import Answer, AnswerCache
 from autorel.scoring.prompted.prompt import Prompt
 from autorel.scoring.prompted.replies import NoAnswer, Reply, probabilities
-from autorel.scoring.prompted.rubric import Prompted
 from autorel.scoring.prompted.server import Passing, Server, Stopped
+from autorel.scoring.prompted.settings import Prompted
 from autorel.scoring.scorer import Scorer
 
-BYTES_A_TOKEN = 4
+BYTES_PER_TOKEN = 4
 FAILURES_IN_A_ROW = 50
-"""After so many, the fault is not the pairs', and asking on would only waste time and money."""
+"""This many failures in a row point to the server or the prompt, so the command stops."""
 
 
 class RemotePromptScorer(Scorer):
@@ -30,11 +30,11 @@ class RemotePromptScorer(Scorer):
         self._lock, self._failing, self._estimating = threading.Lock(), 0, False
         self._pairs = self._read = self._written = 0
         self._turn = threading.Lock()
-        self._proven = self._cache.get(self._request(prompt.instructions)) is not None
+        self._has_worked = self._cache.get(self._request(prompt.instructions)) is not None
 
-    def score(self, queries: Sequence[str], titles: Sequence[str]) -> np.ndarray:
-        messages = [self.prompt.message(query, title) for query, title in zip(queries, titles, strict=True)]
-        self.cut += sum(map(self.prompt.cuts, queries, titles))
+    def score(self, pairs: Pairs) -> np.ndarray:
+        messages = list(map(self.prompt.message, pairs.queries, pairs.titles))
+        self.cut += sum(map(self.prompt.cuts, pairs.queries, pairs.titles))
         answers = {message: self._cache.get(self._request(message)) for message in dict.fromkeys(messages)}
         self.remembered += sum(answers[message] is not None for message in messages)
         answers |= self._ask_all([message for message, answer in answers.items() if answer is None])
@@ -47,8 +47,8 @@ class RemotePromptScorer(Scorer):
                 self._written += answer.written
         return result
 
-    def failure(self, query: str, title: str) -> str:
-        return self._failures.get(self.prompt.message(query, title), "it gave no usable answer")
+    def failure(self, pair: Pairs) -> str:
+        return self._failures.get(self.prompt.message(pair.queries[0], pair.titles[0]), "it gave no usable answer")
 
     def dollars_per_million(self) -> float:
         """What the answered pairs cost when they were first asked, whether or not they came from the cache now."""
@@ -83,15 +83,15 @@ class RemotePromptScorer(Scorer):
             self.server.stop.set()
             raise
         with self._lock:
-            if not self._proven:
+            if not self._has_worked:
                 self._cache.put(self._request(self.prompt.instructions), answer)
-            self._failing, self._proven = 0, True
+            self._failing, self._has_worked = 0, True
         return answer
 
     def _fail(self, message: str, reason: NoAnswer) -> None:
         # Once the prompt is known to work, a pair that is refused again does not count. Otherwise a run that asks
         # again for earlier refusals would stop at them every time, and never reach the pairs after them.
-        counts = isinstance(reason, Passing) or self._cache.note_refusal(self._request(message)) or not self._proven
+        counts = isinstance(reason, Passing) or self._cache.note_refusal(self._request(message)) or not self._has_worked
         with self._lock:
             self._failures[message] = str(reason)
             self._failing += counts
@@ -108,6 +108,6 @@ class RemotePromptScorer(Scorer):
             return tokens
         with self._lock:
             if not self._estimating:
-                say(f"The server reports no token counts, so its cost is estimated at {BYTES_A_TOKEN} bytes a token.")
+                say(f"The server reports no token counts, so its cost is estimated at {BYTES_PER_TOKEN} bytes a token.")
             self._estimating = True
-        return len(message.encode()) // BYTES_A_TOKEN, 1
+        return len(message.encode()) // BYTES_PER_TOKEN, 1

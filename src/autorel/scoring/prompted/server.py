@@ -16,7 +16,7 @@ from autorel.console import duration, say
 from autorel.errors import AutorelError
 from autorel.scoring.prompted.budget import Budget
 from autorel.scoring.prompted.replies import NoAnswer, Reply
-from autorel.scoring.prompted.rubric import Prompted
+from autorel.scoring.prompted.settings import Prompted
 
 OPENAI = ("https", "api.openai.com")
 LOOPBACK = ("localhost", "127.0.0.1", "::1")

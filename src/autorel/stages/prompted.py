@@ -1,0 +1,88 @@
+"""An instruction model that grades by a rubric, on this machine or behind a server."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from autorel.atomic import write_bytes
+from autorel.data.grades import Scale
+from autorel.errors import AutorelError, require
+from autorel.scoring.prompted.settings import Prompted
+from autorel.scoring.scorer import Scorer
+from autorel.stages.kind import OWN_PRECISION, StageKind, StageRequest, digest
+from autorel.stages.runtime import Runtime
+from autorel.store.stages import Serving, Stage
+
+RUBRIC = "rubric.txt"
+SHARED_KEYS = {"name", "model", "rubric", "max_characters", "url"}
+
+
+@dataclass(frozen=True)
+class PromptedStage(Prompted, StageKind):
+    path_keys = ("model", "rubric")
+    forecast_rows = 200
+    max_actors = 1  # So that its spending cap and concurrency hold for the whole job.
+
+    @property
+    def paid(self) -> bool:
+        return self.url is not None
+
+    def unused_keys(self) -> tuple[list[str], str]:
+        if self.url:
+            return ["stage.precision"], "with stage.url"
+        return [f"stage.{key}" for key in asdict(self) if key not in {*SHARED_KEYS, "precision"}], "without stage.url"
+
+    def stored_settings(self) -> dict[str, Any]:
+        """The rubric gets a file of its own, and a model's folder an absolute path."""
+        folder = Path(self.model).expanduser()
+        model = str(folder.absolute()) if not self.url and folder.is_dir() else self.model
+        return asdict(replace(self, model=model, rubric=None))
+
+    def fingerprint(self, scale: Scale) -> str:
+        return self._fingerprint(self.stored_settings()["model"], self.prompt(scale).message("", ""))
+
+    def _fingerprint(self, model: str, message: str) -> str:
+        return digest(model, self.url, self.max_tokens if self.url else self.precision, message, self.max_characters)
+
+    def digests(self, request: StageRequest, stored: Stage | None = None) -> list[str]:
+        """Unlike the fingerprint, this covers every setting, so that ``fit`` stores a new price or cap."""
+        return [digest(self.stored_settings(), self.fingerprint(request.labelled.scale))]
+
+    def make(self, folder: Path, request: StageRequest) -> Stage | None:
+        stage = super().make(folder, request)
+        write_bytes(folder / "stage" / RUBRIC, f"{self.prompt(request.labelled.scale).rubric}\n".encode())
+        return stage
+
+    def prepare(self, stage: Stage, runtime: Runtime) -> Serving:
+        """``precision=auto`` depends on the machine, and a speed measured in another precision does not count."""
+        gpu = not self.url and runtime.on_gpu()
+        serving = stage.serving("prompted") or Serving(engine="prompted", precision=OWN_PRECISION, gpu=gpu)
+        if self.url or self.precision != "auto":
+            return serving
+        require("torch", "train", "A local prompted model")
+        import torch
+
+        from autorel.models.pretrained import has_bf16
+
+        precision = "bf16" if has_bf16(torch.device("cuda" if gpu else "cpu")) else "float32"
+        if precision == serving.precision:
+            return serving
+        return msgspec.structs.replace(serving, precision=precision, gpu=gpu, pairs_per_second=None)
+
+    def open(self, stage: Stage, runtime: Runtime) -> Scorer:
+        prompt = replace(self, rubric=str(stage.folder / RUBRIC)).prompt(stage.scale)
+        if self._fingerprint(self.model, prompt.message("", "")) != stage.info.fingerprint:
+            raise AutorelError(
+                f"The prompt of {self.name} has changed since it was scored, so its calibration no longer holds. "
+                f"To adopt the change: autorel fit stage.rubric={stage.folder / RUBRIC}"
+            )
+        if self.url:
+            from autorel.scoring.prompted.remote import RemotePromptScorer
+
+            return RemotePromptScorer(self, prompt, runtime.cache, runtime.budget(self.name, self.max_dollars))
+        require("torch", "train", "A local prompted model")
+        from autorel.scoring.prompted.local import LocalPromptScorer
+
+        return LocalPromptScorer(self, prompt, runtime.on_gpu(), runtime.workers)
