@@ -1,10 +1,8 @@
-import gc
-import random
 import resource
 import shutil
+import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import fsspec
@@ -93,17 +91,32 @@ def test_the_cache_forgets_the_least_used():
     assert (found.tolist(), values.tolist()) == ([0, 2], [[1.0], [3.0]])
 
 
-def test_kills_and_a_full_disk_end_in_the_same_output(job):
-    many_pairs(18_000)
-    command, began = [sys.executable, "-m", "autorel", *job], time.monotonic()
-    subprocess.run([*command, "output=calm.csv"], check=True)
-    seconds, rng, calm = time.monotonic() - began, random.Random(0), Path("calm.csv").read_bytes()
-    for _ in range(4):
-        with subprocess.Popen([*command, "output=out.csv"]) as process:
-            time.sleep(rng.uniform(0.3, 0.7) * seconds)
-            process.kill()
-        assert not Path("out.csv").exists() or Path("out.csv").read_bytes() == calm
-    Path("out.csv").unlink(missing_ok=True)
+KILLED_AT = """
+import os, signal, sys
+from autorel.cli import main
+
+rename, left = os.replace, int(sys.argv[2])
+
+def replace(source, target):
+    global left
+    left -= sys.argv[1] in os.path.basename(target)
+    if not left:
+        os.kill(os.getpid(), signal.SIGKILL)
+    rename(source, target)
+
+os.replace = replace
+main(sys.argv[3:])
+"""
+
+
+def test_kills_and_a_full_disk_end_in_the_same_output(autorel, job):
+    many_pairs(6000)
+    autorel(*job, "output=calm.csv")
+    command, calm = [sys.executable, "-m", "autorel", *job], Path("calm.csv").read_bytes()
+    # Each run dies with one more kind of file written but not yet renamed.
+    for name, count in (("rows-", "3"), (".npz", "4"), ("answers-", "3"), ("out.csv", "1")):
+        killed = subprocess.run([sys.executable, "-c", KILLED_AT, name, count, *job, "output=out.csv"])
+        assert (killed.returncode, Path("out.csv").exists()) == (-signal.SIGKILL, False)
 
     def cramped():
         resource.setrlimit(resource.RLIMIT_FSIZE, (len(calm) // 2, len(calm) // 2))
@@ -244,7 +257,6 @@ def test_a_loaded_annotator_keeps_its_stages_through_refits(workdir):
     assert annotator.annotate(demo) == expected
     assert "minilm" in expected["stage"].to_pylist()
     assert len(home.held_out(cascade))  # A running job reads these last, to look for drift.
-    del annotator
-    gc.collect()
+    annotator.close()
     refit("fourth")
     assert [path.name for path in workdir.glob("history/stages/*")] == ["minilm-third"]

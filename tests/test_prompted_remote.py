@@ -59,6 +59,7 @@ class Handler(BaseHTTPRequestHandler):
         mock, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         with mock.lock:
             mock.seen.append({"body": body, "key": self.headers["Authorization"], "at": time.monotonic()})
+            mock.arrived.release()
             mock.busy += 1
             mock.busiest = max(mock.busiest, mock.busy)
             respond = mock.script.pop(0) if mock.script else mock.respond
@@ -88,6 +89,7 @@ class Mock(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url, self.lock = f"http://127.0.0.1:{self.server_port}/v1", threading.Lock()
         self.seen, self.script, self.respond = [], [], completion("2")
+        self.arrived = threading.Semaphore(0)
         self.busy = self.busiest = self.delay = 0
 
 
@@ -164,15 +166,26 @@ def test_a_failure_is_no_grade_and_is_not_cached(mock, judge, answer, reason):
 
 
 def test_passing_faults_are_retried(mock, judge):
-    mock.script = [error(500, "oops"), None, (200, b"{"), lambda _: time.sleep(0.6)]
-    assert judge(retries=4, timeout=0.3).score(pairs(1)).argmax() == 2
+    mock.script = [error(500, "oops"), None, (200, b"{")]
+    assert judge(retries=3).score(pairs(1)).argmax() == 2
+    assert len(mock.seen) == 4
+
+
+def test_a_request_that_times_out_is_retried(mock, judge):
+    finished = threading.Event()
+    mock.respond = lambda _: finished.wait() and None
+    silent = judge(retries=1, timeout=0.05)
+    assert np.isnan(silent.score(pairs(1))).all()
+    finished.set()
+    for _ in range(2):
+        assert mock.arrived.acquire(timeout=60)
 
 
 def test_retry_after_holds_back_every_request(mock, judge):
-    mock.script = [error(429, "slow down", {"Retry-After": "0.6"}), lambda _: time.sleep(0.2) or completion("2")]
-    assert not np.isnan(judge(concurrency=2).score(pairs(5))).any()
-    assert len(mock.seen) == 6
-    assert min(each["at"] for each in mock.seen[2:]) - mock.seen[0]["at"] >= 0.6
+    mock.script = [error(429, "slow down", {"Retry-After": "0.3"})]
+    # Without retries, the first pair is given up at once, so only a shared pause can delay the other pairs.
+    assert np.isnan(judge(concurrency=1, retries=0).score(pairs(3))).all(1).tolist() == [True, False, False]
+    assert mock.seen[1]["at"] - mock.seen[0]["at"] >= 0.3
 
 
 def test_retry_after_may_be_a_date_or_nonsense():

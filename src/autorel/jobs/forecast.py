@@ -60,9 +60,8 @@ def _sample(job: JobSpec, fields: list[str], size: int) -> tuple[int, Pairs]:
             draws = rng.random(len(batch))
             taken = np.flatnonzero(draws < (kept["draw"][-1].as_py() if len(kept) == size else 1))
             pairs = Pairs.read(batch.take(taken), job.columns, fields)
-            drawn = with_fields(
-                pa.table({"query": pairs.queries, "title": pairs.titles, "draw": draws[taken]}), pairs.fields
-            )
+            drawn = pa.table({"query": pairs.queries, "title": pairs.titles, "draw": draws[taken]})
+            drawn = with_fields(drawn, pairs.fields)
             kept = pa.concat_tables([kept, drawn], promote_options="default").sort_by("draw").slice(0, size)
             update(rows := rows + len(batch), "rows")
     return rows, Pairs.stored(kept, fields)

@@ -54,10 +54,8 @@ def score_held_out(stage: Stage, labelled: Labelled, runtime: Runtime) -> tuple[
                 dollars_per_million=scorer.dollars_per_million(),
             )
             stage.save_serving(serving)
-    table = with_stage(
-        with_fields(rows.select(["query", "title", "label", "split"]), pairs.fields), name, probabilities
-    )
-    table = table.replace_schema_metadata(_made_by(serving))
+    table = with_fields(rows.select(["query", "title", "label", "split"]), pairs.fields)
+    table = with_stage(table, name, probabilities).replace_schema_metadata(_made_by(serving))
     if len(missing) or not documents.load_table(stage.scores).equals(table):
         write_table(table, stage.scores)
     return probabilities, serving
