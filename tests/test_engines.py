@@ -1,7 +1,6 @@
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +11,10 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from autorel.data.demo import generate
+from autorel.data.pairs import Pairs
 from autorel.models.encoding import PairEncoder
-from autorel.models.graphs import float_graph, save_graph
+from autorel.models.graphs import float_graph
+from autorel.models.graphs.builder import save_graph
 from autorel.models.pretrained import load_saved
 from autorel.pipeline.stage_spec import StageSpec
 from autorel.scoring import export
@@ -62,7 +63,7 @@ def test_a_long_pair_loses_its_title_first(tiny, tmp_path):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_int8_is_near_float32_and_ignores_its_neighbours(tiny, tmp_path, architecture):
     encoder = saved(tiny[architecture], tmp_path / "model")
-    reference = TorchBackend(tmp_path / "model", encoder, 4, "float32", [CPU]).score(*PAIRS)
+    reference = TorchBackend(tmp_path / "model", encoder, 4, "float32", [CPU]).score(Pairs(*PAIRS))
     graph = float_graph(load_saved(tmp_path / "model", 4, torch.float32, CPU), encoder)
     quantiser = Quantiser(graph).fit(encoder.encode(*PAIRS), tmp_path / "ranges" / GRAPH)
     errors = []
@@ -72,10 +73,10 @@ def test_int8_is_near_float32_and_ignores_its_neighbours(tiny, tmp_path, archite
     }.items():
         assert sum(node.op_type == "MatMulIntegerToFloat" for node in quantised.graph.node) >= 12
         save_graph(quantised, tmp_path / name / GRAPH)
-        engine = OnnxBackend(tmp_path / name, encoder, 4)
-        together = engine.score(*PAIRS)
+        backend = OnnxBackend(tmp_path / name, encoder, 4)
+        together = backend.score(Pairs(*PAIRS))
         errors.append(np.abs(together - reference).mean())
-        alone = np.vstack([engine.score([query], [title]) for query, title in zip(*PAIRS, strict=True)])
+        alone = np.vstack([backend.score(Pairs([query], [title])) for query, title in zip(*PAIRS, strict=True)])
         np.testing.assert_array_equal(alone, together)
     assert errors[1] < errors[0] < 0.2 * reference.std(0).mean()
 
@@ -108,8 +109,9 @@ def test_no_two_neighbouring_weights_can_overflow_sixteen_bits(seed, rows):
 def test_a_cpu_without_vnni_gives_the_same_probabilities(fitted):
     script = (
         "import sys, numpy, pathlib; from autorel.scoring.cpu import *; stage = pathlib.Path(sys.argv[1]);"
-        "engine = CpuEngine(stage / 'engines/onnx', PairEncoder.load(stage / 'model', 128), 5, 1);"
-        f"numpy.save(sys.argv[2], engine.score({PAIRS[0][:40]}, {PAIRS[1][:40]}))"
+        "from autorel.data.pairs import Pairs; from autorel.models.encoding import PairEncoder;"
+        "backend = OnnxBackend(stage / 'engines/onnx', PairEncoder.load(stage / 'model', 128), 5, 1);"
+        f"numpy.save(sys.argv[2], backend.score(Pairs({PAIRS[0][:40]}, {PAIRS[1][:40]})))"
     )
     for name, emulator in (("here", []), ("haswell", ["qemu-x86_64", "-cpu", "Haswell"])):
         subprocess.run([*emulator, sys.executable, "-c", script, fitted / "stages/minilm", name], check=True)
@@ -143,19 +145,19 @@ def test_batches_hold_every_row_within_the_budget(pad):
 @pytest.mark.parametrize("architecture", ["bert", "llama"])
 def test_the_torch_engine_shares_work_and_survives_running_out_of_memory(tiny, tmp_path, monkeypatch, architecture):
     encoder = saved(tiny[architecture], tmp_path)
-    engine = TorchBackend(tmp_path, encoder, 4, "float32", [CPU, CPU])
-    alone = np.vstack([engine.score([query], [title]) for query, title in zip(*PAIRS, strict=True)])
-    forward = engine._forward
+    backend = TorchBackend(tmp_path, encoder, 4, "float32", [CPU, CPU])
+    alone = np.vstack([backend.score(Pairs([query], [title])) for query, title in zip(*PAIRS, strict=True)])
+    forward = backend._forward
 
     def cramped(tokens, rows):
         if len(rows) > 5:
             raise torch.OutOfMemoryError
         return forward(tokens, rows)
 
-    monkeypatch.setattr(engine, "_forward", cramped)
+    monkeypatch.setattr(backend, "_forward", cramped)
     monkeypatch.setattr("autorel.scoring.backend.SLAB", 100)
-    np.testing.assert_allclose(engine.score(*PAIRS), alone, atol=1e-5)
-    assert engine.budget < 512
+    np.testing.assert_allclose(backend.score(Pairs(*PAIRS)), alone, atol=1e-5)
+    assert backend.budget < 512
 
 
 def test_labelling_imports_neither_torch_nor_lightning(fitted):
@@ -167,11 +169,7 @@ def test_labelling_imports_neither_torch_nor_lightning(fitted):
     assert not {"torch", "lightning", "transformers", "sklearn", "scipy"} & set(loaded.split())
 
 
-def test_time_lost_to_other_processes_is_not_a_cpu_stages_cost(fitted):
-    engine = Runtime("cpu", workers=1).open(Workdir(fitted).stage("minilm"))
-    began = engine.clock()
-    engine.score(*PAIRS)
-    working = engine.clock()
-    time.sleep(0.5)
-    assert working > began
-    assert engine.clock() - working < 0.4
+def test_a_cpu_stages_cost_is_processor_time_for_each_worker(fitted, monkeypatch):
+    backend = Runtime("cpu", workers=2).open(Workdir(fitted).stage("minilm"))
+    monkeypatch.setattr("time.process_time", lambda: 7.0)
+    assert backend.clock() == 3.5

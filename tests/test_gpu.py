@@ -10,6 +10,7 @@ import torch
 from test_training import DATA, assert_same_weights, plain_probabilities, weights
 
 from autorel import Annotator
+from autorel.data.pairs import Pairs
 from autorel.data.scores import stage_probabilities
 from autorel.stages.runtime import Runtime
 from autorel.store.workdir import Workdir
@@ -67,13 +68,13 @@ def test_a_cascade_from_a_cpu_is_rechecked_and_answers_alike(workdir, capsys):
 
 
 def test_batches_shrink_when_the_card_is_full(workdir):
-    engine = Runtime("gpu").open(Workdir(workdir).stage("minilm"))
-    pairs = [f"red sofa {number}" for number in range(8000)], ["Alder classic sofa, red " * 20] * 8000
-    roomy, budget = engine.score(*pairs), engine.budget
+    backend = Runtime("gpu").open(Workdir(workdir).stage("minilm"))
+    pairs = Pairs([f"red sofa {number}" for number in range(8000)], ["Alder classic sofa, red " * 20] * 8000)
+    roomy, budget = backend.score(pairs), backend.budget
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**27) / torch.cuda.mem_get_info()[1])
     try:
-        np.testing.assert_allclose(engine.score(*pairs), roomy, atol=0.03)
+        np.testing.assert_allclose(backend.score(pairs), roomy, atol=0.03)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert engine.budget < budget
+    assert backend.budget < budget

@@ -1,4 +1,4 @@
-"""Pairs to token ids, for training and for every engine. It needs neither torch nor transformers."""
+"""Pairs to token ids, for training and for every back end. It needs neither torch nor transformers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from autorel.store.documents import damaged
 
-CHARACTERS_A_TOKEN = 50
+MAX_CHARACTERS_PER_TOKEN = 50
 """Text is cut to this many characters for each token of room, which bounds the time that tokenising takes."""
 SLAB = 8192
 MAX_UNKNOWN_SHARE = 0.5
@@ -28,10 +28,10 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Tokens:
-    """Unpadded pairs, end to end.
+    """Tokenised pairs. Pair ``i`` is ``ids[starts[i] : starts[i] + lengths[i]]``, with no padding.
 
-    ``second`` is where each pair's token type turns to 1. ``unreadable`` is true for each pair whose query or title
-    the tokenizer mostly does not know.
+    ``second`` is the position in each pair from which the token type is 1. ``cut`` counts the truncated pairs.
+    ``unreadable`` marks the pairs whose query or title is mostly unknown to the tokenizer.
     """
 
     ids: np.ndarray
@@ -46,7 +46,7 @@ class Tokens:
         ids, lengths, second, unreadable = (
             np.concatenate([vars(part)[key] for part in parts]) for key in ("ids", "lengths", "second", "unreadable")
         )
-        return cls(ids, np.cumsum(lengths) - lengths, lengths, second, sum(part.cut for part in parts), unreadable)
+        return cls(ids, _starts(lengths), lengths, second, sum(part.cut for part in parts), unreadable)
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -60,10 +60,7 @@ class Tokens:
 
 
 class PairEncoder:
-    """Gives the ids of ``tokenizer(query, title)``, but tokenises each distinct text once.
-
-    A pair that is too long loses the end of its title, and only then the end of its query.
-    """
+    """Gives the ids of ``tokenizer(query, title)``, but tokenises each distinct text once."""
 
     def __init__(self, tokenizer: Tokenizer, max_length: int) -> None:
         tokenizer.no_padding()
@@ -71,18 +68,19 @@ class PairEncoder:
         tokenizer.encode_special_tokens = True  # "[SEP]" in a title is text.
         self.tokenizer, self.max_length = tokenizer, max_length
 
+        # A sample pair shows which tokens the tokenizer puts before, between and after the two texts.
         probe = tokenizer.encode("a", "b")
         first, second = (np.flatnonzero([owner == part for owner in probe.sequence_ids]) for part in (0, 1))
         ids = np.array(probe.ids, np.int32)
         self.prefix, self.middle, self.suffix = ids[: first[0]], ids[first[-1] + 1 : second[0]], ids[second[-1] + 1 :]
         self.room = max_length - len(self.prefix) - len(self.middle) - len(self.suffix)
-        self._to_second = probe.type_ids.index(1) - len(first) if 1 in probe.type_ids else max_length
+        self._second_offset = probe.type_ids.index(1) - len(first) if 1 in probe.type_ids else max_length
 
         # A SentencePiece vocabulary lists "</s>" as a piece, and finds it in text whatever the setting above.
         added = tokenizer.get_added_tokens_decoder().items()
         self._unknown = [id for id, token in added if token.special and "unk" in token.content.lower()]
         self._controls = [id for id, token in added if token.special and id not in self._unknown]
-        self._harmless = ids[first[0]]
+        self._ordinary_token = ids[first[0]]
 
     @classmethod
     def load(cls, model: Path, max_length: int) -> "PairEncoder":
@@ -94,34 +92,39 @@ class PairEncoder:
         return cls(tokenizer, max_length)
 
     def encode(self, queries: Sequence[str], titles: Sequence[str]) -> Tokens:
-        """It needs kilobytes a pair while it works, so give it at most ``SLAB`` pairs at a time."""
-        places: dict[str, int] = {}
-        chosen = np.array([places.setdefault(text, len(places)) for text in chain(queries, titles)]).reshape(2, -1)
-        texts = [text[: CHARACTERS_A_TOKEN * self.max_length] for text in places]
+        """Tokenise pairs. This takes kilobytes of memory a pair, so pass at most ``SLAB`` at a time."""
+        indices: dict[str, int] = {}
+        # Of shape (2, pairs): the index of each query, and of each title, among the distinct texts.
+        pairs = np.array([indices.setdefault(text, len(indices)) for text in chain(queries, titles)]).reshape(2, -1)
+        texts = [text[: MAX_CHARACTERS_PER_TOKEN * self.max_length] for text in indices]
         pieces = [encoding.ids for encoding in self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
         sizes = np.fromiter(map(len, pieces), np.int64, len(pieces))
-        words = np.fromiter(chain.from_iterable(pieces), np.int32, sizes.sum())
-        words[np.isin(words, self._controls)] = self._harmless
+        text_ids = np.fromiter(chain.from_iterable(pieces), np.int32, sizes.sum())
+        text_ids[np.isin(text_ids, self._controls)] = self._ordinary_token
 
         unreadable = np.zeros(len(texts), bool)  # Only the few texts with an unknown token need a closer look.
-        suspects = np.unique(np.cumsum(sizes).searchsorted(np.flatnonzero(np.isin(words, self._unknown)), "right"))
+        suspects = np.unique(np.cumsum(sizes).searchsorted(np.flatnonzero(np.isin(text_ids, self._unknown)), "right"))
         unreadable[suspects] = self._unknown_shares([texts[index] for index in suspects]) >= MAX_UNKNOWN_SHARE
 
-        query_size, title_size = sizes[chosen]
-        kept_query = np.minimum(query_size, self.room - np.minimum(title_size, self.room // 4))
-        kept_title = np.minimum(title_size, self.room - kept_query)
+        query_size, title_size = self._truncated(*sizes[pairs])
+        cut = int(np.sum(query_size + title_size < sizes[pairs].sum(0)))
 
-        # Each pair is five runs of one pool: prefix, query, middle, title and suffix.
-        pool = np.concatenate([self.prefix, self.middle, self.suffix, words])
-        head, body = len(self.prefix), len(self.prefix) + len(self.middle)
-        query_start, title_start = (np.cumsum(sizes) - sizes + body + len(self.suffix))[chosen]
-        starts = np.column_stack(np.broadcast_arrays(0, query_start, head, title_start, body)).ravel()
-        runs = np.column_stack(np.broadcast_arrays(head, kept_query, len(self.middle), kept_title, len(self.suffix)))
-        counts = runs.ravel()
-        ids = pool[np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())]
-        lengths, cut = runs.sum(1), kept_query + kept_title < query_size + title_size
-        second = kept_query + self._to_second
-        return Tokens(ids, np.cumsum(lengths) - lengths, lengths, second, int(cut.sum()), unreadable[chosen].any(0))
+        # Each pair is five slices of one array: the prefix, its query, the middle, its title and the suffix.
+        blocks = [self.prefix, self.middle, self.suffix, text_ids]
+        before, between, after = map(len, blocks[:3])
+        prefix, middle, suffix, first_text = np.cumsum([0, before, between, after])
+        query, title = first_text + _starts(sizes)[pairs]
+        slice_starts = np.column_stack(np.broadcast_arrays(prefix, query, middle, title, suffix))
+        slice_sizes = np.column_stack(np.broadcast_arrays(before, query_size, between, title_size, after))
+        ids = _join_slices(np.concatenate(blocks), slice_starts.ravel(), slice_sizes.ravel())
+        lengths = slice_sizes.sum(1)
+        return Tokens(ids, _starts(lengths), lengths, query_size + self._second_offset, cut, unreadable[pairs].any(0))
+
+    def _truncated(self, query_size: np.ndarray, title_size: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """How many tokens each query and title keeps. The title is cut first, but not below a quarter of the room."""
+        reserved_for_title = np.minimum(title_size, self.room // 4)
+        kept_query = np.minimum(query_size, self.room - reserved_for_title)
+        return kept_query, np.minimum(title_size, self.room - kept_query)
 
     def _unknown_shares(self, texts: list[str]) -> np.ndarray:
         """The share of each text's letters and digits that lie in unknown tokens, or 1 if it has none.
@@ -136,3 +139,13 @@ class PairEncoder:
             if letters := sum(map(str.isalnum, text)):
                 shares[index] = sum(map(str.isalnum, unknown)) / letters
         return shares
+
+
+def _starts(sizes: np.ndarray) -> np.ndarray:
+    """Where each piece starts when pieces of these sizes are laid end to end."""
+    return np.cumsum(sizes) - sizes
+
+
+def _join_slices(values: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Concatenate ``values[start : start + size]`` for each start and size, without a Python loop."""
+    return values[np.repeat(starts - _starts(sizes), sizes) + np.arange(sizes.sum())]

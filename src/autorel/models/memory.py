@@ -1,4 +1,4 @@
-"""How much memory this process can still take."""
+"""The memory available to this process."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ CGROUP = Path("/sys/fs/cgroup/memory.max")
 
 
 def free_memory() -> int:
-    """In bytes, within a container's limit."""
+    """The free memory in bytes, allowing for a container's limit."""
     available = psutil.virtual_memory().available
     quota = CGROUP.read_text().strip() if CGROUP.exists() else "max"
     return min(available, int(quota) - psutil.Process().memory_info().rss) if quota.isdigit() else available

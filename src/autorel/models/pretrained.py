@@ -4,12 +4,11 @@ import json
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import transformers
@@ -25,18 +24,27 @@ from autorel.models.memory import free_memory
 BERT_FAMILY = ("bert", "roberta", "xlm-roberta")
 GIB = 2**30
 ADAPTER_KEYS = ("task_type", "r", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save")
-"""All that training sets. PEFT has other keys that name a module to import."""
+"""The only keys read from a saved adapter's config. Some of PEFT's other keys would import a module."""
 
-transformers.logging.set_verbosity_error()  # It warns of the new head, which is the point.
+transformers.logging.set_verbosity_error()  # It would warn that the classification head is untrained.
 transformers.logging.disable_progress_bar()
 
 
 def import_peft() -> Any:
-    """PEFT imports bitsandbytes, which would ask the Hub for a CPU kernel that nothing here uses, and warn."""
+    """Import PEFT without a network request.
+
+    PEFT imports bitsandbytes, which asks the Hub for an optional CPU kernel if it can import the package ``kernels``.
+    """
     if "bitsandbytes" not in sys.modules and find_spec("bitsandbytes"):
         logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
-        with patch("kernels.get_kernel", side_effect=LookupError) if find_spec("kernels") else nullcontext():
+        kernels = sys.modules.get("kernels")
+        sys.modules["kernels"] = None  # type: ignore[assignment]  # Python then refuses to import it.
+        try:
             import_module("bitsandbytes")
+        finally:
+            del sys.modules["kernels"]
+            if kernels:
+                sys.modules["kernels"] = kernels
     return import_module("peft")
 
 
@@ -60,7 +68,7 @@ def fetching(model: str) -> Iterator[None]:
 
 
 def load_config(source: str, **settings: Any) -> Any:
-    """A model's config, which can bring no code: neither its own classes nor an attention kernel from the Hub."""
+    """Load a model's config, ignoring any custom classes or Hub attention kernel that it names."""
     config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False, **settings)
     config._attn_implementation = None
     return config
@@ -84,7 +92,7 @@ def count_parameters(config: PretrainedConfig) -> int:
 
 
 def has_bf16(device: torch.device) -> bool:
-    """Whether the hardware itself has it, since emulation is slower than float32."""
+    """Whether the device has native bf16. Emulated bf16 is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     abilities = torch.cpu.get_capabilities()
@@ -92,7 +100,7 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def memory_of(device: torch.device) -> int:
-    """The bytes that a model could take on a device."""
+    """The free memory of a device, in bytes."""
     if device.type == "cuda":
         free = torch.cuda.mem_get_info(device)[0]
         return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -101,9 +109,9 @@ def memory_of(device: torch.device) -> int:
 
 def require_memory(needed: float, device: torch.device, activity: str, advice: str) -> None:
     if needed > (free := memory_of(device)):
-        place = "the GPU" if device.type == "cuda" else "this machine"
+        where = "the GPU" if device.type == "cuda" else "this machine"
         raise AutorelError(
-            f"{activity} needs about {needed / GIB:.0f} GiB, and {place} has {free / GIB:.0f} free. {advice}"
+            f"{activity} needs about {needed / GIB:.0f} GiB, and {where} has {free / GIB:.0f} free. {advice}"
         )
 
 
@@ -142,7 +150,7 @@ def load_saved(folder: Path, grades: int, dtype: torch.dtype, device: torch.devi
 
 
 def skip_unread_tokens(model: Any) -> None:
-    """After its last attention, compute only the first token of a BERT-like model, since the head reads no other."""
+    """Make a BERT-like model compute only the first token after its last attention: the head reads no other."""
     if model.config.model_type in BERT_FAMILY:
         last = [module for name, module in model.named_modules() if name.endswith(".attention.output")][-1]
         last.register_forward_pre_hook(lambda _, inputs: tuple(tensor[:, :1] for tensor in inputs))
@@ -160,7 +168,7 @@ class Logits(torch.nn.Module):
 
 
 def ready_kernels() -> AbstractContextManager[None]:
-    """Attention without cuDNN, which plans anew for each shape: more than it saves when every batch differs."""
+    """Turn off cuDNN's attention, which spends more time planning each new batch shape than it saves."""
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
@@ -168,7 +176,7 @@ def model_inputs(config: PretrainedConfig, batch: Batch) -> dict[str, torch.Tens
     inputs = {"input_ids": torch.from_numpy(batch.ids)}
     if getattr(config, "type_vocab_size", 0) > 1:
         inputs["token_type_ids"] = torch.from_numpy(batch.types)
-    # No mask lets SDPA take its fastest kernel, and a decoder's tokens never see the padding after them.
+    # SDPA is fastest without a mask. A decoder needs none, because its tokens never attend to later padding.
     if not is_decoder(config) and not batch.mask.all():
         inputs["attention_mask"] = torch.from_numpy(batch.mask)
     return inputs

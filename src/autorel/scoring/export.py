@@ -1,4 +1,4 @@
-"""Preparing a stage for an engine, at the lowest precision that still agrees with float32 on held-out rows."""
+"""Preparing a stage for a back end, at the lowest precision that still agrees with float32 on held-out rows."""
 
 import shutil
 import tempfile
@@ -10,8 +10,9 @@ import pyarrow.compute as pc
 import torch
 
 from autorel.console import say
+from autorel.data.pairs import Pairs
 from autorel.errors import AutorelError
-from autorel.models.encoding import PairEncoder, Tokens
+from autorel.models.encoding import PairEncoder
 from autorel.models.pretrained import base_of, count_parameters, load_saved, memory_of, require_memory, saved_config
 from autorel.scoring.cpu import GRAPH, OnnxBackend
 from autorel.scoring.gpu import TorchBackend, visible_gpus
@@ -38,65 +39,66 @@ def agreement(reference: np.ndarray, served: np.ndarray) -> tuple[bool, float]:
     return bool(close), float((reference.argmax(1) == served.argmax(1)).mean())
 
 
-def _probe(stage: Stage, split: str) -> tuple[list[str], list[str]]:
+def _probe(stage: Stage, split: str) -> Pairs:
     rows = documents.load_table(stage.probe).filter(pc.field("split") == split)
-    return rows["query"].to_pylist(), rows["title"].to_pylist()
+    return Pairs(rows["query"].to_pylist(), rows["title"].to_pylist())
 
 
 def prepare_gpu(stage: Stage, encoder: PairEncoder, devices: list[torch.device] | None = None) -> Serving:
-    """Where float32 does not fit on the card, the reference is bf16 with the adapter kept apart."""
+    """Choose the precision for a GPU. If float32 does not fit, the reference is bf16 with an unmerged adapter."""
     device, grades = (devices or visible_gpus())[0], len(stage.scale)
     size = count_parameters(saved_config(stage.model, grades))
     require_memory(2.2 * size, device, f"Serving {stage.info.name}", "Use a larger GPU.")
-    ladder = ["bf16", *(["bf16-unmerged"] if base_of(stage.model) else [])]
+    precisions = ["bf16", *(["bf16-unmerged"] if base_of(stage.model) else [])]
     if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
-        ladder = [] if 4.5 * size < memory_of(device) else ladder
+        precisions = [] if 4.5 * size < memory_of(device) else precisions
     if stage.info.recipe["serve"] == "float32":
-        ladder = ["float32"]
+        precisions = ["float32"]
     elif 4.5 * size < memory_of(device):
-        ladder.append("float32")
+        precisions.append("float32")
 
     def scored(precision: str) -> np.ndarray:
-        return TorchBackend(stage.model, encoder, grades, precision, [device]).score(*_probe(stage, "calibration"))
+        return TorchBackend(stage.model, encoder, grades, precision, [device]).score(_probe(stage, "calibration"))
 
-    reference = scored(ladder[-1])
-    for precision in ladder[:-1]:
+    reference = scored(precisions[-1])
+    for precision in precisions[:-1]:
         close, share = agreement(reference, scored(precision))
         if close:
             return Serving(engine="torch", gpu=True, precision=precision, agreement=share)
-        say(f"{stage.info.name} strays in {precision} ({share:.1%} of grades agree); trying more precision.")
-    return Serving(engine="torch", gpu=True, precision=ladder[-1], agreement=1.0)
+        say(f"{stage.info.name} is inexact in {precision} ({share:.1%} of grades agree). Trying more precision.")
+    return Serving(engine="torch", gpu=True, precision=precisions[-1], agreement=1.0)
 
 
 def prepare_cpu(stage: Stage, encoder: PairEncoder) -> Serving:
     grades, pairs = len(stage.scale), _probe(stage, "calibration")
     size = count_parameters(saved_config(stage.model, grades))
     require_memory(12 * size, CPU, f"Exporting {stage.info.name} for the CPU", "Serve it on a GPU, with device=gpu.")
-    reference = TorchBackend(stage.model, encoder, grades, "float32", [CPU]).score(*pairs)
-    place = stage.engine_folder("onnx")
-    place.parent.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=place.parent) as scratch:
+    reference = TorchBackend(stage.model, encoder, grades, "float32", [CPU]).score(pairs)
+    destination = stage.engine_folder("onnx")
+    destination.parent.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
         for precision, folder in _exports(stage, encoder, Path(scratch)):
-            close, share = agreement(reference, OnnxBackend(folder, encoder, grades).score(*pairs))
+            close, share = agreement(reference, OnnxBackend(folder, encoder, grades).score(pairs))
             if close:
-                shutil.rmtree(place, ignore_errors=True)
-                folder.rename(place)
+                shutil.rmtree(destination, ignore_errors=True)
+                folder.rename(destination)
                 return Serving(engine="onnx", precision=precision, agreement=share, checksum=stage.export_checksum())
-            say(f"{stage.info.name} strays in {precision} ({share:.1%} of grades agree); trying more precision.")
+            say(f"{stage.info.name} is inexact in {precision} ({share:.1%} of grades agree). Trying more precision.")
     raise AutorelError(
-        f"{stage.info.name} cannot be exported faithfully for the CPU. Use device=gpu, or another model."
+        f"{stage.info.name} gives different answers once exported for the CPU. Use device=gpu, or another model."
     )
 
 
 def _exports(stage: Stage, encoder: PairEncoder, scratch: Path) -> Iterator[tuple[str, Path]]:
-    """Folders with a graph each, from the fastest to float32."""
-    from autorel.models.graphs import float_graph, save_graph
+    """Export at each precision in turn, fastest first, and yield the precision and its folder."""
+    from autorel.models.graphs import float_graph
+    from autorel.models.graphs.builder import save_graph
     from autorel.scoring.int8.quantise import Quantiser
 
     graph = float_graph(load_saved(stage.model, len(stage.scale), torch.float32, CPU), encoder)
     if stage.info.recipe["serve"] != "float32":
-        sample: Tokens = encoder.encode(*_probe(stage, "train"))
-        quantiser = Quantiser(graph).fit(sample, scratch / "ranges" / GRAPH)
+        sample = _probe(stage, "train")
+        quantiser = Quantiser(graph).fit(encoder.encode(sample.queries, sample.titles), scratch / "ranges" / GRAPH)
         save_graph(quantiser.quantised(), scratch / "int8" / GRAPH)
         yield "int8", scratch / "int8"
         quantiser.refine()

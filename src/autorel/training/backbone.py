@@ -1,4 +1,4 @@
-"""A pretrained model and its tokenizer, made ready to learn grades."""
+"""Loading a pretrained model and its tokenizer for fine-tuning on grades."""
 
 import warnings
 from pathlib import Path
@@ -14,17 +14,17 @@ from autorel.models.pretrained import count_parameters, fetching, has_bf16, impo
 from autorel.training.recipe import Recipe
 
 PROMPT = ("Query:\n", "\nProduct:\n", "\nRelevance:")
-"""What a decoder reads before the query, between query and title, and after the title."""
+"""A decoder's prompt: the text before the query, between query and title, and after the title."""
 HEADS = ("classifier", "pre_classifier", "score", "pooler")
 DROPOUTS = {
     "dropout": ("hidden_dropout_prob", "dropout", "pooler_dropout", "seq_classif_dropout"),
     "attention_dropout": ("attention_probs_dropout_prob", "attention_dropout"),
 }
-"""What architectures call each of a recipe's rates."""
+"""The config keys that different architectures use for each of a recipe's dropout rates."""
 
 
 def source_of(recipe: Recipe) -> str:
-    """A folder is made absolute, since a saved adapter refers to it."""
+    """The model's Hub name or folder. A folder is made absolute, because a saved adapter stores this path."""
     folder = Path(recipe.model).expanduser()
     return str(folder.resolve()) if folder.is_dir() else recipe.model
 
@@ -35,7 +35,7 @@ def load_config(recipe: Recipe) -> Any:
     text = config.get_text_config()
     if recipe.layers:
         if recipe.lora:
-            raise AutorelError("stage.layers needs full fine-tuning, since an adapter belongs to the whole model.")
+            raise AutorelError("stage.layers cannot be used with LoRA. Set stage.layers=null or stage.lora=null.")
         text.num_hidden_layers = min(recipe.layers, text.num_hidden_layers)
         if getattr(text, "layer_types", None):
             text.layer_types = text.layer_types[: recipe.layers]
@@ -45,7 +45,7 @@ def load_config(recipe: Recipe) -> Any:
 
 
 def load_tokenizer(recipe: Recipe, config: Any) -> Any:
-    """A tokenizer whose plain ``tokenizer(query, title)`` is the whole of the pair's encoding."""
+    """A tokenizer for which ``tokenizer(query, title)`` gives the complete input, a decoder's prompt included."""
     with fetching(recipe.model):
         tokenizer: Any = AutoTokenizer.from_pretrained(source_of(recipe), trust_remote_code=False)
     if is_decoder(config):
@@ -56,7 +56,7 @@ def load_tokenizer(recipe: Recipe, config: Any) -> Any:
 
 
 def _with_prompt(tokenizer: Any) -> Any:
-    """The prompt ends in plain words, so the head never mistakes the last token for padding."""
+    """Build ``PROMPT`` into a tokenizer. It ends in plain words, since the head could take a final EOS for padding."""
     backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
     backend.no_padding()
     parts = [backend.encode(text, add_special_tokens=False).ids for text in PROMPT]
@@ -82,19 +82,21 @@ def uses_bf16(recipe: Recipe, device: torch.device) -> bool:
 
 
 def check_memory(recipe: Recipe, config: Any, device: torch.device, shards: int) -> None:
-    """Refuse before downloading. A trained weight takes 16 bytes with its gradient and Adam's moments."""
-    each = 16 if not recipe.lora else 0.8 if recipe.lora.qlora else 2 if uses_bf16(recipe, device) else 4
+    """Refuse a model that will not fit in memory, before its weights are downloaded."""
+    weight_bytes = 16.0  # The weight, its gradient and Adam's two moments, in float32.
+    if recipe.lora:
+        weight_bytes = 0.8 if recipe.lora.qlora else 2 if uses_bf16(recipe, device) else 4
+    advice = "Try stage.lora.qlora=true, trainer=fsdp on several GPUs, or a smaller stage."
+    if device.type == "cpu":
+        weight_bytes = max(weight_bytes, 12)  # The export that follows training needs this much.
+        advice = "Use a GPU, or a smaller stage such as minilm or smollm."
     size = count_parameters(config)
-    advice = "Use a GPU, or a smaller stage such as minilm or smollm."
-    if device.type == "cuda":
-        advice = "Try stage.lora.qlora=true, trainer=fsdp on several GPUs, or a smaller stage."
-    else:
-        each = max(each, 12)  # Exporting for the CPU follows, and takes this much.
-    require_memory(1.1 * each * size / shards, device, f"Training {recipe.name} ({size / 1e9:.1f}B parameters)", advice)
+    activity = f"Training {recipe.name} ({size / 1e9:.1f}B parameters)"
+    require_memory(1.1 * weight_bytes * size / shards, device, activity, advice)
 
 
 def load_model(recipe: Recipe, grades: list[str], pad: int, device: torch.device, to_save: bool = False) -> Any:
-    """The model in training mode, with every weight that learns in float32. ``to_save`` leaves it unquantised."""
+    """The model in training mode, with its trainable weights in float32. ``to_save`` skips QLoRA's quantisation."""
     config = load_config(recipe)
     reranker = config.num_labels == 1 and any("ForSequenceClass" in name for name in config.architectures or [])
     keeps_head = recipe.keep_head and reranker
@@ -105,8 +107,8 @@ def load_model(recipe: Recipe, grades: list[str], pad: int, device: torch.device
     for key, names in DROPOUTS.items():
         if (rate := getattr(recipe, key)) is not None:
             text.update({name: rate for name in names if hasattr(text, name)})
-    halved = recipe.lora and (to_save or uses_bf16(recipe, device))
-    options: dict[str, Any] = {"dtype": torch.bfloat16 if halved else torch.float32}
+    frozen_bf16 = recipe.lora and (to_save or uses_bf16(recipe, device))
+    options: dict[str, Any] = {"dtype": torch.bfloat16 if frozen_bf16 else torch.float32}
     if device.type == "cpu":  # On a CPU, SDPA's backward pass is far slower for texts this short.
         options["attn_implementation"] = "eager"
     if recipe.lora and recipe.lora.qlora and not to_save:
@@ -131,10 +133,10 @@ def load_model(recipe: Recipe, grades: list[str], pad: int, device: torch.device
     model.config.update({"id2label": dict(enumerate(grades)), "problem_type": "single_label_classification"})
     model.config.label2id = {name: index for index, name in enumerate(grades)}
     if recipe.gradient_checkpointing:
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Its successor is not in 5.17.
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # transformers 5.17 has no other way.
             model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
     for module in model.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):  # Validation would repack 4-bit weights beyond training.
+        if hasattr(module, "support_avx512bf16_for_cpu"):  # Validation would leave 4-bit weights untrainable.
             module.support_avx512bf16_for_cpu = False
     for part in _unused_parts(model):
         part.requires_grad_(False)
@@ -149,18 +151,15 @@ def load_model(recipe: Recipe, grades: list[str], pad: int, device: torch.device
 
 
 def _unused_parts(model: Any) -> list[torch.nn.Module]:
-    """What text never passes through, such as a vision tower. DDP fails if a weight that learns gets no gradient."""
+    """The modules that text skips, such as a vision tower. DDP fails if a trainable weight gets no gradient."""
     text = getattr(model.base_model, "language_model", None)
     return [part for part in model.base_model.children() if text is not None and part is not text]
 
 
 def output_layer(model: torch.nn.Module) -> torch.nn.Linear:
     """The layer that gives the logits."""
-    return [layer for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear) and _in_head(name)][-1]
-
-
-def _in_head(name: str) -> bool:
-    return "classifier" in name.split(".") or "score" in name.split(".")
+    head = [layer for name, layer in model.named_modules() if {"classifier", "score"} & set(name.split("."))]
+    return [layer for layer in head if isinstance(layer, torch.nn.Linear)][-1]
 
 
 def _spread_head(layer: torch.nn.Linear, grades: int) -> None:
@@ -173,9 +172,9 @@ def _spread_head(layer: torch.nn.Linear, grades: int) -> None:
 
 def _with_adapter(model: Any, recipe: Recipe) -> Any:
     assert recipe.lora
-    # A new pooler must be saved with the head, or every reload would score differently.
     unused = {module for part in _unused_parts(model) for module in part.modules()}
     used = {name: module for name, module in model.named_modules() if module not in unused}
+    # A new pooler must be saved with the head, or every reload would score differently.
     heads = [name for name in used if name.split(".")[-1] in HEADS]
     linear = [name for name, module in used.items() if isinstance(module, torch.nn.Linear)]
     adapter = import_peft().LoraConfig(

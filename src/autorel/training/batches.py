@@ -1,4 +1,4 @@
-"""The DataModule: pairs tokenised once, in batches of like length, in an order that a step number fixes."""
+"""Training and validation batches. A batch holds pairs of similar length, and depends only on the seed and step."""
 
 import math
 from collections.abc import Iterator
@@ -14,13 +14,13 @@ from autorel.models.encoding import Tokens
 from autorel.models.pretrained import model_inputs
 from autorel.scoring.backend import plan_batches
 
-BATCHES_A_BUCKET = 32
+BATCHES_PER_BUCKET = 32
 VALIDATION_TOKENS = 2048
 
 
 @dataclass(frozen=True)
 class Examples:
-    """``targets`` is a float32 (rows, grades) distribution: a label one-hot, or a teacher's probabilities."""
+    """Tokenised pairs with float32 (rows, grades) ``targets``: one-hot labels, or a teacher's probabilities."""
 
     tokens: Tokens
     targets: np.ndarray
@@ -32,21 +32,21 @@ class Examples:
 
     @classmethod
     def load(cls, folder: Path) -> "Examples":
-        """Mapped from disk, so that the ranks of one machine share one copy."""
+        """Memory-map the arrays, so that the ranks of one machine share one copy."""
         arrays = {path.stem: np.load(path, mmap_mode="r") for path in folder.glob("*.npy")}
         return cls(Tokens(*(arrays[field.name] for field in fields(Tokens))), arrays["targets"])
 
 
 def epoch_batches(lengths: np.ndarray, batch_size: int, rng: np.random.Generator) -> list[np.ndarray]:
-    """Every row once. Rows are sorted by length only within a random bucket, so that batches differ each epoch."""
-    order, bucket = rng.permutation(len(lengths)), batch_size * BATCHES_A_BUCKET
+    """One epoch's batches. Rows are sorted by length only within random buckets, so batches differ each epoch."""
+    order, bucket = rng.permutation(len(lengths)), batch_size * BATCHES_PER_BUCKET
     order = order[np.lexsort((lengths[order], np.arange(len(order)) // bucket))]
     batches = np.array_split(order, math.ceil(len(order) / batch_size))
     return [batches[index] for index in rng.permutation(len(batches))]
 
 
 class PairDataModule(lightning.LightningDataModule):
-    """``batch_size`` is global: ranks and accumulation only share out each batch, so they change no result."""
+    """``batch_size`` is global. Ranks and gradient accumulation split each batch, and so do not change the result."""
 
     def __init__(
         self, train: Examples, validation: Examples, config: Any, batch_size: int, steps: int, seed: int
@@ -54,7 +54,7 @@ class PairDataModule(lightning.LightningDataModule):
         super().__init__()
         self.train, self.validation, self.config = train, validation, config
         self.batch_size, self.steps, self.seed = batch_size, steps, seed
-        self.steps_an_epoch = math.ceil(len(train.tokens) / batch_size)
+        self.steps_per_epoch = math.ceil(len(train.tokens) / batch_size)
 
     def train_dataloader(self) -> "_Loader":
         assert self.trainer
@@ -62,21 +62,21 @@ class PairDataModule(lightning.LightningDataModule):
 
     def val_dataloader(self) -> "_Loader":
         batches = plan_batches(self.validation.tokens.lengths, VALIDATION_TOKENS, pad=True)
-        return _Loader(lambda: (next(self._shares(self.validation, rows, 1)) for rows in batches), len(batches))
+        return _Loader(lambda: (next(self._micro_batches(self.validation, rows, 1)) for rows in batches), len(batches))
 
     def _training_batches(self) -> Iterator[dict[str, Any]]:
-        """All epochs as one stream, from the trainer's present step, so that a resumed run replays nothing."""
+        """All epochs as one stream. It starts at the trainer's current step, so a resumed run repeats no batch."""
         assert self.trainer
         batches: list[np.ndarray] = []
         for step in range(self.trainer.global_step, self.steps):
-            epoch, position = divmod(step, self.steps_an_epoch)
+            epoch, position = divmod(step, self.steps_per_epoch)
             if position == 0 or not batches:
                 rng = np.random.default_rng([self.seed, epoch])
                 batches = epoch_batches(self.train.tokens.lengths, self.batch_size, rng)
-            yield from self._shares(self.train, batches[position], self.trainer.accumulate_grad_batches)
+            yield from self._micro_batches(self.train, batches[position], self.trainer.accumulate_grad_batches)
 
-    def _shares(self, examples: Examples, rows: np.ndarray, parts: int) -> Iterator[dict[str, Any]]:
-        """This rank's parts of a batch. An empty part holds one row of no weight, as every rank must step."""
+    def _micro_batches(self, examples: Examples, rows: np.ndarray, parts: int) -> Iterator[dict[str, Any]]:
+        """This rank's micro-batches of a batch. Every rank must step, so an empty one gets a row of weight 0."""
         assert self.trainer
         ranks = self.trainer.world_size
         for share in np.array_split(rows, ranks * parts)[self.trainer.global_rank :: ranks]:

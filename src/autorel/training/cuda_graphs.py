@@ -11,11 +11,11 @@ from autorel.training.plan import TrainingPlan
 
 LENGTH_STEP = 32
 MAX_VALUES = 2**26
-"""Of hidden values over a batch's layers. More keep a GPU busy anyway, and a graph would hold on to their memory."""
+"""The most hidden values in a batch, over all layers. A larger batch keeps the GPU busy without a graph."""
 
 
-def suits(plan: TrainingPlan, config: Any) -> bool:
-    """A graph reuses its gradients' buffers, so they can be neither accumulated nor shared between ranks."""
+def can_record(plan: TrainingPlan, config: Any) -> bool:
+    """Whether a run can use CUDA graphs. They reuse gradient buffers, which rules out accumulation and DDP."""
     recipe = plan.recipe
     if not plan.gpu or config.model_type not in BERT_FAMILY or recipe.lora or recipe.gradient_checkpointing:
         return False
@@ -23,20 +23,20 @@ def suits(plan: TrainingPlan, config: Any) -> bool:
     return not plan.distributed and plan.hardware.accumulate_grad_batches == 1 and values <= MAX_VALUES
 
 
-class Replay:
+class GraphedModel:
     """The forward and backward passes, recorded once for each of a few padded shapes."""
 
-    def __init__(self, model: Any, rows: int, longest: int) -> None:
-        self.model, self.rows, self.longest = model, rows, longest
+    def __init__(self, model: Any, rows: int, max_length: int) -> None:
+        self.model, self.rows, self.max_length = model, rows, max_length
         self.graphs: dict[int, Any] = {}
         self.pool = torch.cuda.graph_pool_handle()
 
     def prepare(self, inputs: dict[str, torch.Tensor]) -> Callable[[], torch.Tensor]:
-        """What gives this batch's logits. Recording draws random numbers, so seed dropout after this returns."""
+        """Return a function that computes the logits. Recording draws random numbers, so seed dropout afterwards."""
         ids = inputs["input_ids"]
         rows, length = ids.shape
-        padded = min(-(-length // LENGTH_STEP) * LENGTH_STEP, self.longest)
-        # Spare rows are not masked, since attention over nothing is not a number.
+        padded = min(-(-length // LENGTH_STEP) * LENGTH_STEP, self.max_length)
+        # Padding rows stay unmasked, because attention over a fully masked row gives NaN.
         inputs = {"attention_mask": torch.ones_like(ids)} | inputs
         tensors = [
             pad(pad(value, (0, padded - length)), (0, 0, 0, self.rows - rows), value=name == "attention_mask")

@@ -16,7 +16,7 @@ from autorel.signals import STOP_SIGNALS, Stopped
 from autorel.training.plan import TrainingPlan
 
 CLUSTER_VARIABLES = ("RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_PROCID", "JSM_NAMESPACE_RANK")
-"""They describe the job that autorel runs in, and libraries would take them to describe its ranks."""
+"""A scheduler's variables. The ranks must not inherit them, or torch and Lightning would misread their own rank."""
 
 
 def launch(folder: Path, plan: TrainingPlan) -> None:

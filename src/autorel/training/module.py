@@ -1,4 +1,4 @@
-"""The one LightningModule that trains every stage."""
+"""The LightningModule that trains every stage."""
 
 from typing import Any
 
@@ -8,8 +8,8 @@ from torch.nn.functional import cross_entropy
 from torchmetrics import MeanMetric, MetricCollection
 from torchmetrics.classification import MulticlassAccuracy, MulticlassCohenKappa, MulticlassF1Score
 
-from autorel.training import cuda_graphs as replay
 from autorel.training.backbone import output_layer
+from autorel.training.cuda_graphs import GraphedModel, can_record
 from autorel.training.plan import TrainingPlan
 
 
@@ -17,8 +17,8 @@ class StageModule(lightning.LightningModule):
     def __init__(self, model: Any, plan: TrainingPlan) -> None:
         super().__init__()
         self.model, self.recipe, self.steps, self.seed = model, plan.recipe, plan.steps, plan.seed
-        recorded = replay.suits(plan, model.config)
-        self.replay = replay.Replay(model, self.recipe.batch_size, self.recipe.max_length) if recorded else None
+        recorded = can_record(plan, model.config)
+        self.graphed = GraphedModel(model, self.recipe.batch_size, self.recipe.max_length) if recorded else None
         self.trainable = {name for name, parameter in self.named_parameters() if parameter.requires_grad}
         head = set(output_layer(model).parameters())
         self.head = {name for name, parameter in self.named_parameters() if parameter in head}
@@ -47,8 +47,8 @@ class StageModule(lightning.LightningModule):
                 fully_shard(module, mesh=self.device_mesh["data_parallel"])
 
     def training_step(self, batch: dict[str, Any], index: int) -> torch.Tensor:
-        recorded = self.replay.prepare(batch["inputs"]) if self.replay else None
-        # Dropout then depends on the step alone, so a resumed run repeats an undisturbed one.
+        recorded = self.graphed.prepare(batch["inputs"]) if self.graphed else None
+        # Seed dropout from the step, so that a resumed run ends with the same weights as an uninterrupted one.
         generator = torch.cuda.default_generators[self.device.index] if self.on_gpu else torch.default_generator
         generator.manual_seed(hash((self.seed, index, self.global_rank)) % 2**63)
         logits = recorded() if recorded else self.model(**batch["inputs"]).logits
@@ -64,7 +64,7 @@ class StageModule(lightning.LightningModule):
 
     def on_validation_epoch_end(self) -> None:
         metrics = self.metrics.compute()
-        # Kappa is 0 / 0 where all labels and answers are one grade. That is no better than chance.
+        # Kappa is 0 / 0 when all labels and predictions are one grade. Count that as chance agreement.
         metrics["validation/kappa"] = metrics["validation/kappa"].nan_to_num(0.0)
         self.log_dict({"validation/loss": self.loss.compute(), **metrics})
         self.loss.reset()
@@ -82,9 +82,10 @@ class StageModule(lightning.LightningModule):
             [{"params": group, "lr": rate, "weight_decay": decay} for (rate, decay), group in groups.items()],
             fused=True,
         )
-        rise = max(1.0, recipe.warmup * self.steps)
+        warmup = max(1.0, recipe.warmup * self.steps)
+        cooldown = max(1.0, self.steps - warmup)
         schedule = torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda step: min((step + 1) / rise, (self.steps - step) / max(1.0, self.steps - rise), 1.0)
+            optimizer, lambda step: min((step + 1) / warmup, (self.steps - step) / cooldown, 1.0)
         )
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 

@@ -1,4 +1,4 @@
-"""What the ranks of a training run are told, and what they report."""
+"""The documents that pass between a training run and the process that starts it."""
 
 import math
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ class TrainingPlan(Document):
 
 
 class Outcome(Document):
-    """The best validation's metrics. One that was not a number is None."""
+    """The validation metrics of the best checkpoint, with None for NaN or infinity."""
 
     validation: dict[str, float | None]
 

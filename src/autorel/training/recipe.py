@@ -10,7 +10,7 @@ from msgspec import Meta
 from autorel.bounds import Amount, Count, Positive, Share
 from autorel.errors import AutorelError
 
-LONGEST_UNCHECKED = 5000
+MAX_VALIDATION_INTERVAL = 5000
 MIN_STEPS = 200
 SAME_WEIGHTS = {"serve": ("auto", "float32"), "gradient_checkpointing": (False, True)}
 """The settings that do not change what is learnt, with all their values."""
@@ -26,7 +26,7 @@ class Lora:
 
 @dataclass(frozen=True)
 class Recipe:
-    """A new field goes last, with a default that trains as before it existed. Stored stages then stay up to date."""
+    """Add a field last, with a default that keeps the old behaviour, so that stored stages need no retraining."""
 
     name: str
     model: str
@@ -48,7 +48,7 @@ class Recipe:
     head_lr_factor: Positive
 
     def epochs_for(self, rows: int) -> float:
-        """Unless given: three for a few thousand rows, up to ten for fewer, and down to one for many."""
+        """``epochs`` if set. Otherwise 1 to 3 by the number of rows, or up to 10 if needed to reach ``MIN_STEPS``."""
         usual = 3 if rows <= 15_000 else 2 if rows <= 200_000 else 1
         return self.epochs or min(10, max(usual, math.ceil(MIN_STEPS * self.batch_size / rows)))
 
@@ -77,8 +77,8 @@ class Hardware:
 
     def schedule(self, recipe: Recipe, rows: int) -> tuple[int, int]:
         """The number of steps, and of validations: about one an epoch, evenly spaced, with one at the very end."""
-        an_epoch = math.ceil(rows / recipe.batch_size)
-        steps = math.ceil(an_epoch * min(recipe.epochs_for(rows), self.max_epochs or math.inf))
+        per_epoch = math.ceil(rows / recipe.batch_size)
+        steps = math.ceil(per_epoch * min(recipe.epochs_for(rows), self.max_epochs or math.inf))
         steps = min(steps, self.max_steps or steps)
-        validations = max(1, round(steps / min(an_epoch, LONGEST_UNCHECKED)))
+        validations = max(1, round(steps / min(per_epoch, MAX_VALIDATION_INTERVAL)))
         return steps - steps % validations, validations

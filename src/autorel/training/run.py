@@ -34,11 +34,11 @@ from autorel.training.dropout import widen_dropout
 from autorel.training.module import StageModule
 from autorel.training.plan import Outcome, TrainingPlan
 
-Watch = Callable[[dict[str, float]], None]
+MetricsCallback = Callable[[dict[str, float]], None]
 
 
 class _Progress(lightning.Callback):
-    """A bar in a terminal, and the best validation so far, which a checkpoint remembers."""
+    """Reports progress, and keeps the best validation metrics so far, which are saved in each checkpoint."""
 
     def __init__(self, plan: TrainingPlan) -> None:
         self.plan, self.stack = plan, ExitStack()
@@ -63,8 +63,8 @@ class _Progress(lightning.Callback):
         self.best = state_dict
 
 
-class _OwnSigterm(lightning.Callback):
-    """Takes SIGTERM back from Lightning, whose handler exits with status 0, and under DDP waits for other ranks."""
+class _RestoreSigterm(lightning.Callback):
+    """Restores our SIGTERM handler. Lightning's exits with status 0, and under DDP waits for the other ranks."""
 
     def __init__(self) -> None:
         self.handler = signal.getsignal(signal.SIGTERM)
@@ -75,7 +75,7 @@ class _OwnSigterm(lightning.Callback):
 
 @contextmanager
 def _interruptible() -> Iterator[None]:
-    """Lightning turns an interruption into a silent exit. Turn it back."""
+    """Raise Ctrl-C and SIGTERM as exceptions again, where Lightning has turned them into a silent exit."""
     try:
         yield
     except SIGTERMException:
@@ -87,7 +87,7 @@ def _interruptible() -> Iterator[None]:
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    """Only tensors and plain values are unpickled. torch does not verify the archive's checksums, so this does."""
+    """Load a checkpoint's tensors and plain values, after verifying its checksums, which torch does not do."""
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():
@@ -95,12 +95,12 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         return torch.load(path, map_location="cpu", weights_only=True)
     except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, FileNotFoundError) as error:
         raise AutorelError(
-            f"{path} is damaged, or holds more than a checkpoint. Remove {path.parent} to train from the start."
+            f"{path} is damaged, or holds objects that are unsafe to load. Remove {path.parent} to train afresh."
         ) from error
 
 
-class _Resumable(ModelCheckpoint):
-    """Saves only where a run can carry on exactly: after a whole step, and not between a step and its validation."""
+class _ResumableCheckpoint(ModelCheckpoint):
+    """Saves only where a run can resume exactly: after a whole step, and not between a step and its validation."""
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         done = batch_idx + 1
@@ -108,20 +108,20 @@ class _Resumable(ModelCheckpoint):
             super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
 
 
-class _Curves(CSVLogger):
-    def __init__(self, folder: Path, watch: Watch | None) -> None:
+class _CurveLogger(CSVLogger):
+    def __init__(self, folder: Path, on_metrics: MetricsCallback | None) -> None:
         super().__init__(folder, name=None, flush_logs_every_n_steps=50)
-        self.watch = watch
+        self.on_metrics = on_metrics
 
     def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
-        metrics.pop("epoch", None)  # All epochs run as one.
+        metrics.pop("epoch", None)  # Always 0, since Lightning is given all epochs as one.
         super().log_metrics(metrics, step)
-        if self.watch:
-            self.watch({"step": step or 0, **metrics})
+        if self.on_metrics:
+            self.on_metrics({"step": step or 0, **metrics})
 
 
-def run(folder: Path, watch: Watch | None = None) -> None:
-    """Train, or carry on training, and leave ``best.ckpt`` and ``outcome.json`` in the plan's checkpoint folder."""
+def run(folder: Path, on_metrics: MetricsCallback | None = None) -> None:
+    """Train or resume, and leave ``best.ckpt`` and ``outcome.json`` in the plan's checkpoint folder."""
     plan = documents.load(TrainingPlan, folder / "plan.json")
     hardware, checkpoints = plan.hardware, Path(plan.checkpoints)
     for name in ("lightning.pytorch", "lightning.fabric"):
@@ -137,22 +137,22 @@ def run(folder: Path, watch: Watch | None = None) -> None:
     train, validation = (Examples.load(folder / part) for part in ("train", "validation"))
     data = PairDataModule(train, validation, model.config, plan.recipe.batch_size, plan.steps, plan.seed)
 
-    watcher = _Progress(plan)
-    kept: dict[str, Any] = {"dirpath": checkpoints, "enable_version_counter": False}
+    reporter = _Progress(plan)
+    shared: dict[str, Any] = {"dirpath": checkpoints, "enable_version_counter": False}
     best = ModelCheckpoint(
         filename="best",
         monitor="validation/accuracy",
         mode="max",
         save_weights_only=True,
         save_on_train_epoch_end=False,
-        **kept,
+        **shared,
     )
     every: dict[str, Any] = {"train_time_interval": timedelta(seconds=hardware.checkpoint_seconds)}
-    latest = _Resumable(
-        filename="latest", **kept, **(every if hardware.checkpoint_seconds else {"every_n_train_steps": 1})
+    latest = _ResumableCheckpoint(
+        filename="latest", **shared, **(every if hardware.checkpoint_seconds else {"every_n_train_steps": 1})
     )
     resumed = checkpoints / "latest.ckpt"
-    with warnings.catch_warnings(action="ignore"), ready_kernels(), watcher.stack, _interruptible():
+    with warnings.catch_warnings(action="ignore"), ready_kernels(), reporter.stack, _interruptible():
         trainer = lightning.Trainer(
             accelerator="gpu" if plan.gpu else "cpu",
             devices=plan.devices,
@@ -165,9 +165,9 @@ def run(folder: Path, watch: Watch | None = None) -> None:
             val_check_interval=plan.steps // plan.validations * hardware.accumulate_grad_batches,
             num_sanity_val_steps=0,
             use_distributed_sampler=False,
-            logger=_Curves(checkpoints / "logs", watch),
+            logger=_CurveLogger(checkpoints / "logs", on_metrics),
             log_every_n_steps=10,
-            callbacks=[_OwnSigterm(), watcher, best, latest],
+            callbacks=[_RestoreSigterm(), reporter, best, latest],
             default_root_dir=checkpoints,  # Under SLURM, Lightning looks here for a checkpoint to resume.
             enable_progress_bar=False,
             enable_model_summary=False,
@@ -176,15 +176,15 @@ def run(folder: Path, watch: Watch | None = None) -> None:
             read_checkpoint(resumed)
             say(f"Resuming {plan.recipe.name} from its last checkpoint.")
         try:
-            grader = StageModule(model, plan)
-            trainer.fit(grader, datamodule=data, ckpt_path=resumed if resumed.exists() else None, weights_only=True)
+            module = StageModule(model, plan)
+            trainer.fit(module, datamodule=data, ckpt_path=resumed if resumed.exists() else None, weights_only=True)
         except torch.OutOfMemoryError as error:
             raise AutorelError(
                 f"Training {plan.recipe.name} ran out of GPU memory. Raise trainer.accumulate_grad_batches, "
                 "or set stage.gradient_checkpointing=true or stage.lora.qlora=true."
             ) from error
     if trainer.is_global_zero:
-        documents.save(Outcome.of(watcher.best), checkpoints / "outcome.json")
+        documents.save(Outcome.of(reporter.best), checkpoints / "outcome.json")
 
 
 def _strategy(plan: TrainingPlan) -> Any:
@@ -206,11 +206,11 @@ def _rank(folder: Path) -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.Thread(target=end_with_parent, daemon=True).start()
     plan = documents.load(TrainingPlan, folder / "plan.json")
-    if plan.hardware.num_nodes == 1:  # Ranks meet in a file, so that no port is opened to the network.
+    if plan.hardware.num_nodes == 1:  # Ranks find each other through a file, so that no port is opened to the network.
         rank = int(os.environ["LOCAL_RANK"])
-        meeting = (folder / "meeting").resolve().as_uri()
+        rendezvous = (folder / "rendezvous").resolve().as_uri()
         torch.distributed.init_process_group(
-            "nccl" if plan.gpu else "gloo", meeting, rank=rank, world_size=plan.devices
+            "nccl" if plan.gpu else "gloo", rendezvous, rank=rank, world_size=plan.devices
         )
     try:
         run(folder)

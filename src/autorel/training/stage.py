@@ -25,8 +25,8 @@ from autorel.training.batches import Examples
 from autorel.training.launch import launch
 from autorel.training.plan import Outcome, TrainingPlan
 from autorel.training.recipe import Hardware, Recipe
-from autorel.training.rows import TrainingRows, split_lessons
-from autorel.training.run import Watch, read_checkpoint, run
+from autorel.training.rows import TrainingRows, split_validation
+from autorel.training.run import MetricsCallback, read_checkpoint, run
 from autorel.training.upkeep import trained_queries
 
 PROBE_ROWS = {"train": 256, "calibration": 512}
@@ -35,11 +35,11 @@ MAX_UNREADABLE_SHARE = 0.1
 
 
 @dataclass(frozen=True)
-class Request:
-    """What to train.
+class TrainingSpec:
+    """The settings of one training run.
 
-    ``digests`` are those of ``inputs_digests``, ``origin`` has the arguments that asked for the stage, and
-    ``teachers`` the stages whose answers it learns from.
+    ``digests`` come from ``inputs_digests``. ``origin`` holds the command's arguments, which the stage stores.
+    ``teachers`` are the stages that it is distilled from.
     """
 
     recipe: Recipe
@@ -50,35 +50,43 @@ class Request:
     teachers: list[Stage] = field(default_factory=list)
 
 
-def train_stage(
-    folder: Path, labelled: Labelled, request: Request, taught: TrainingRows | None = None, watch: Watch | None = None
-) -> Stage | None:
-    """Train in ``folder``, resuming from a checkpoint there that was made for the same request.
+Request = TrainingSpec
 
-    ``taught`` are a teacher's further rows, and ``watch`` gets the curves. Only the first node gets a result.
+
+def train_stage(
+    folder: Path,
+    labelled: Labelled,
+    spec: TrainingSpec,
+    distilled: TrainingRows | None = None,
+    on_metrics: MetricsCallback | None = None,
+) -> Stage | None:
+    """Train a stage in ``folder``, resuming from a checkpoint there if one was made with the same settings.
+
+    ``distilled`` are extra rows labelled by a teacher, and ``on_metrics`` receives the training curves.
+    On several nodes, all but the first return None.
     """
-    recipe, hardware, seed, inputs = request.recipe, request.hardware, request.seed, request.digests[0]
-    base, teachers = base_digest(recipe.model), {stage.info.name: stage.info.version for stage in request.teachers}
+    recipe, hardware, seed, inputs = spec.recipe, spec.hardware, spec.seed, spec.digests[0]
+    base, teachers = base_digest(recipe.model), {each.info.name: each.info.version for each in spec.teachers}
     gpu, devices = _devices(hardware, recipe)
     node, config = hardware.node_rank(), backbone.load_config(recipe)
     shards = devices * hardware.num_nodes if gpu and hardware.strategy == "fsdp" else 1
     backbone.check_memory(recipe, config, torch.device("cuda:0" if gpu else "cpu"), shards)
 
-    checkpoints = _checkpoint_folder(folder, request, "".join([base, *teachers.values()]))
-    prepared, made = folder / f"node{node}", Stage(folder / "stage")
-    for stale in [prepared, *([made.folder, *folder.glob("run-*")] if node == 0 else [])]:
+    checkpoints = _checkpoint_folder(folder, spec, "".join([base, *teachers.values()]))
+    prepared, stage = folder / f"node{node}", Stage(folder / "stage")
+    for stale in [prepared, *([stage.folder, *folder.glob("run-*")] if node == 0 else [])]:
         if stale != checkpoints:
             shutil.rmtree(stale, ignore_errors=True)
     tokenizer = backbone.load_tokenizer(recipe, config)
     tokenizer.save_pretrained(prepared / "model")
     encoder = PairEncoder.load(prepared / "model", recipe.max_length)
-    train, validation = split_lessons(labelled)
-    lessons = [train, taught] if taught else [train]
-    _require_readable(_tokenise(lessons, encoder, prepared / "train")[: len(train)], recipe)
+    train, validation = split_validation(labelled)
+    row_sets = [train, distilled] if distilled else [train]
+    _require_readable(_tokenise(row_sets, encoder, prepared / "train")[: len(train)], recipe)
     _tokenise([validation], encoder, prepared / "validation")
     pa.default_memory_pool().release_unused()
 
-    rows = sum(map(len, lessons))
+    rows = sum(map(len, row_sets))
     steps, validations = hardware.schedule(recipe, rows)
     grades = list(labelled.scale.names)
     plan = TrainingPlan(
@@ -99,11 +107,11 @@ def train_stage(
     if not (checkpoints / "outcome.json").exists():
         if plan.distributed:
             launch(prepared, plan)
-            if watch:
-                _replay(checkpoints / "logs", watch)
+            if on_metrics:
+                _report_curves(checkpoints / "logs", on_metrics)
         else:
             torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
-            run(prepared, watch)
+            run(prepared, on_metrics)
     seconds = time.perf_counter() - began
     if node:
         return None
@@ -113,45 +121,45 @@ def train_stage(
         raise AutorelError(f"Training {recipe.name} diverged. Lower stage.lr.")
     measured = {name: value or 0.0 for name, value in outcome.validation.items()}
     measured["commonest_grade"] = majority_accuracy(validation.targets.argmax(1))
-    made.folder.mkdir()
-    (prepared / "model").rename(made.model)
-    _save_best(plan, made.model)
-    shutil.copytree(checkpoints / "logs", made.folder / "logs")
-    write_table(_probe(labelled), made.probe)
+    stage.folder.mkdir()
+    (prepared / "model").rename(stage.model)
+    _save_best(plan, stage.model)
+    shutil.copytree(checkpoints / "logs", stage.folder / "logs")
+    write_table(_probe(labelled), stage.probe)
     hashes = np.concatenate(
-        [trained_queries(request.teachers), *(lesson.query_hashes() for lesson in (*lessons, validation))]
+        [trained_queries(spec.teachers), *(each.query_hashes() for each in (*row_sets, validation))]
     )
-    write_table(pa.table({"hash": np.unique(hashes)}), made.trained_on)
+    write_table(pa.table({"hash": np.unique(hashes)}), stage.trained_on)
     info = StageInfo(
         name=recipe.name,
         kind="trained",
-        fingerprint=digest_folder(made.model, inputs),
+        fingerprint=digest_folder(stage.model, inputs),
         grades=grades,
         recipe=asdict(recipe),
         inputs=inputs,
-        origin=request.origin,
+        origin=spec.origin,
         validation=measured,
         training_seconds=seconds,
         teachers=teachers,
         base=base,
     )
-    documents.save(info, made.folder / "stage.json")
+    documents.save(info, stage.folder / "stage.json")
     say(
         f"Trained {recipe.name} in {duration(seconds)}: validation accuracy {measured['accuracy']:.3f} "
         f"(the commonest grade gets {measured['commonest_grade']:.3f})."
     )
-    return made
+    return stage
 
 
-def _checkpoint_folder(folder: Path, request: Request, sources: str) -> Path:
-    """That of an unfinished run which this one can continue, or else a new one.
+def _checkpoint_folder(folder: Path, spec: TrainingSpec, sources: str) -> Path:
+    """The checkpoint folder of an unfinished run that this one can resume, or else a new folder.
 
-    A checkpoint counts batches, so it suits only the same accumulation. ``sources`` stands for the teachers and the
-    local weights; a folder whose name does not record them is taken to have had the same.
+    Its name holds the inputs' digest, the gradient accumulation (since a checkpoint counts micro-batches), and a
+    digest of ``sources``: the versions of the teachers and local weights. A name without the last also matches.
     """
     endings = [f"-{digest_files([], sources)}", ""] if sources else [""]
-    parts = request.hardware.accumulate_grad_batches
-    folders = [folder / f"run-{digest}-{parts}{ending}" for ending in endings for digest in request.digests]
+    parts = spec.hardware.accumulate_grad_batches
+    folders = [folder / f"run-{digest}-{parts}{ending}" for ending in endings for digest in spec.digests]
     return next(filter(Path.exists, folders), folders[0])
 
 
@@ -164,15 +172,15 @@ def _require_readable(unreadable: np.ndarray, recipe: Recipe) -> None:
         )
 
 
-def _tokenise(lessons: list[TrainingRows], encoder: PairEncoder, folder: Path) -> np.ndarray:
-    """Save the lessons' tokens and targets, and return which pairs are unreadable."""
+def _tokenise(row_sets: list[TrainingRows], encoder: PairEncoder, folder: Path) -> np.ndarray:
+    """Save the rows' tokens and targets, and return which pairs are unreadable."""
     parts = []
-    with progress("Tokenising", sum(map(len, lessons))) as update:
-        for slab in chain.from_iterable(lesson.slabs() for lesson in lessons):
-            parts.append(encoder.encode(*slab))
+    with progress("Tokenising", sum(map(len, row_sets))) as update:
+        for chunk in chain.from_iterable(each.chunks() for each in row_sets):
+            parts.append(encoder.encode(*chunk))
             update(sum(map(len, parts)), "")
     tokens = Tokens.joined(parts)
-    Examples(tokens, np.vstack([lesson.targets for lesson in lessons])).save(folder)
+    Examples(tokens, np.vstack([each.targets for each in row_sets])).save(folder)
     if tokens.cut:
         say(f"{tokens.cut:,} {folder.name} pairs are cut to stage.max_length={encoder.max_length} tokens.")
     return tokens.unreadable
@@ -192,15 +200,15 @@ def _devices(hardware: Hardware, recipe: Recipe) -> tuple[bool, int]:
     return bool(gpus), devices
 
 
-def _replay(logs: Path, watch: Watch) -> None:
-    """Pass on the curves that another process wrote."""
+def _report_curves(logs: Path, on_metrics: MetricsCallback) -> None:
+    """Report the curves that the ranks of a distributed run wrote to CSV files."""
     for path in sorted(logs.glob("*/metrics.csv")):
         for row in csv.DictReader(path.read_text().splitlines()):
-            watch({key: float(value) for key, value in row.items() if value})
+            on_metrics({key: float(value) for key, value in row.items() if value})
 
 
 def _save_best(plan: TrainingPlan, folder: Path) -> None:
-    """The best checkpoint's weights in a fresh model, free of whatever wrapped, sharded or quantised it."""
+    """Save the best checkpoint's weights in a newly loaded model, which no DDP, FSDP or QLoRA has altered."""
     weights = read_checkpoint(Path(plan.checkpoints, "best.ckpt"))["state_dict"]
     if not all(tensor.isfinite().all() for tensor in weights.values()):
         raise AutorelError(f"Training {plan.recipe.name} diverged. Lower stage.lr.")
@@ -211,6 +219,7 @@ def _save_best(plan: TrainingPlan, folder: Path) -> None:
 
 
 def _probe(labelled: Labelled) -> pa.Table:
+    """A sample of pairs for exports: training rows to set the int8 scales, and calibration rows to check them."""
     parts = []
     for split, count in PROBE_ROWS.items():
         rows = labelled.places(split)

@@ -1,4 +1,4 @@
-"""ONNX graphs for the CPU engine. Each takes unpadded ``ids`` (and ``types``) and gives logits."""
+"""ONNX graphs for the CPU back end. Each takes unpadded ``ids`` (and ``types``) and gives logits."""
 
 from typing import Any
 
@@ -6,12 +6,9 @@ import onnx
 
 from autorel.models.encoding import PairEncoder
 from autorel.models.graphs.bert import bert_graph
-from autorel.models.graphs.builder import save_graph
 from autorel.models.graphs.llama import LLAMA_FAMILY, llama_graph
 from autorel.models.graphs.traced import traced_graph
 from autorel.models.pretrained import BERT_FAMILY
-
-__all__ = ["float_graph", "save_graph"]
 
 
 def float_graph(model: Any, encoder: PairEncoder) -> onnx.ModelProto:

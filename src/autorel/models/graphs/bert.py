@@ -25,14 +25,14 @@ def bert_graph(model: Any, max_length: int) -> onnx.ModelProto:
 
     for layer in base.encoder.layer:
         attention, output = layer.attention.self, layer.attention.output
-        asking = op("Slice", hidden, [0], [1], [1]) if layer is base.encoder.layer[-1] else hidden
+        attending = op("Slice", hidden, [0], [1], [1]) if layer is base.encoder.layer[-1] else hidden
         query, key, value = (
-            op.linear(asking, attention.query),
+            op.linear(attending, attention.query),
             op.linear(hidden, attention.key),
             op.linear(hidden, attention.value),
         )
         mixed = op("Attention", query, key, value, q_num_heads=heads, kv_num_heads=heads)
-        hidden = norm(op("Add", op.linear(mixed, output.dense), asking), output.LayerNorm)
+        hidden = norm(op("Add", op.linear(mixed, output.dense), attending), output.LayerNorm)
         inner = op("Gelu", op.linear(hidden, layer.intermediate.dense))
         hidden = norm(op("Add", op.linear(inner, layer.output.dense), hidden), layer.output.LayerNorm)
 

@@ -37,7 +37,7 @@ class Builder:
         return product if layer.bias is None else self("Add", product, layer.bias)
 
     def head(self, value: str, layer: torch.nn.Linear) -> str:
-        """A layer on one token of each pair. It stays in float32, where it costs next to nothing."""
+        """A linear layer of the head. It sees one token of each pair, so it is cheap and is never quantised."""
         return self("Gemm", value, layer.weight, *([] if layer.bias is None else [layer.bias]), transB=1)
 
     def model(self, inputs: list[str], logits: str) -> onnx.ModelProto:

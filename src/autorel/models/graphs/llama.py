@@ -1,6 +1,6 @@
 """Llama and its relatives, with the fixed start of the prompt computed once, at export.
 
-That saves its tokens, and keeps the first token's huge activations out of the int8 ranges.
+This saves work on every pair, and keeps the first token's very large activations out of the int8 ranges.
 """
 
 from typing import Any
@@ -18,8 +18,8 @@ LLAMA_FAMILY = {"llama": "silu", "mistral": "silu", "qwen2": "silu", "gemma": "g
 def llama_graph(model: Any, prefix: np.ndarray, max_length: int) -> onnx.ModelProto:
     op, config, base = Builder(), model.config, model.base_model
     gemma, skipped = config.model_type == "gemma", len(prefix)
-    heads, shared_heads = config.num_attention_heads, config.num_key_value_heads
-    remembered = _prefix_projections(base, prefix)
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    prefix_cache = _prefix_projections(base, prefix)
 
     def norm(value: str, layer: Any) -> str:
         return op("RMSNormalization", value, layer.weight + gemma, epsilon=config.rms_norm_eps)
@@ -32,28 +32,28 @@ def llama_graph(model: Any, prefix: np.ndarray, max_length: int) -> onnx.ModelPr
     masks = {}
     for window in sorted({_window(config, layer, max_length) for layer in base.layers}):
         distance = np.arange(max_length)[:, None] - np.arange(max_length)
-        unseen = np.where((distance < 0) | (distance >= window), -1e30, 0).astype(np.float32)
-        masks[window] = op("Slice", unseen, [skipped, 0], op("Concat", length, length, axis=0))
+        masked = np.where((distance < 0) | (distance >= window), -1e30, 0).astype(np.float32)
+        masks[window] = op("Slice", masked, [skipped, 0], op("Concat", length, length, axis=0))
     each_row = op("Concat", op("Shape", "ids", end=1), [1, 1], axis=0)
 
     def after_prefix(value: str, projection: Any) -> str:
-        return op("Concat", op("Expand", remembered[projection], each_row), op.linear(value, projection), axis=1)
+        return op("Concat", op("Expand", prefix_cache[projection], each_row), op.linear(value, projection), axis=1)
 
     hidden = op("Gather", base.embed_tokens.weight, op("Slice", "ids", [skipped], length, [1]))
     if gemma:
         hidden = op("Mul", hidden, np.float32(config.hidden_size**0.5))
     for layer in base.layers:
         attention, mlp = layer.self_attn, layer.mlp
-        asking = normed = norm(hidden, layer.input_layernorm)
+        attending = normed = norm(hidden, layer.input_layernorm)
         window = _window(config, layer, max_length)
         mask = masks[window]
         if layer is base.layers[-1]:  # The head reads only the last token.
-            asking, hidden = (op("Slice", value, [-1], length, [1]) for value in (normed, hidden))
+            attending, hidden = (op("Slice", value, [-1], length, [1]) for value in (normed, hidden))
             own_positions, mask = last_position, op("Slice", mask, [-1], length, [0]) if window < max_length else ""
-        query = op("RotaryEmbedding", op.linear(asking, attention.q_proj), cos, sin, own_positions, num_heads=heads)
-        key = op("RotaryEmbedding", after_prefix(normed, attention.k_proj), cos, sin, positions, num_heads=shared_heads)
+        query = op("RotaryEmbedding", op.linear(attending, attention.q_proj), cos, sin, own_positions, num_heads=heads)
+        key = op("RotaryEmbedding", after_prefix(normed, attention.k_proj), cos, sin, positions, num_heads=kv_heads)
         value = after_prefix(normed, attention.v_proj)
-        mixed = op("Attention", query, key, value, mask, q_num_heads=heads, kv_num_heads=shared_heads)
+        mixed = op("Attention", query, key, value, mask, q_num_heads=heads, kv_num_heads=kv_heads)
         hidden = op("Add", hidden, op.linear(mixed, attention.o_proj))
         normed = norm(hidden, layer.post_attention_layernorm)
         gate = op.linear(normed, mlp.gate_proj)

@@ -7,7 +7,7 @@ import numpy as np
 from autorel.scoring.int8.weights import weight_steps
 
 SMOOTHING = (0.5, 0.75)
-WORTH_SMOOTHING = 0.6
+MAX_SMOOTHED_ERROR = 0.6
 """Smoothing costs a pass over the activations, so it must cut their squared error to this share."""
 
 
@@ -34,7 +34,7 @@ class Channels:
 
 @dataclass(frozen=True)
 class QuantisationPlan:
-    """An activation is multiplied by ``factors``, then rounded to ``step``. ``error`` is relative and squared."""
+    """Multiply an activation by ``factors``, then round it to ``step``. ``error`` is the relative squared error."""
 
     factors: np.ndarray | None
     step: float
@@ -42,11 +42,11 @@ class QuantisationPlan:
     error: float
 
 
-def plan(channels: Channels, weights: np.ndarray) -> QuantisationPlan:
-    """Choose how far to move the spread between channels from the activations into the weights."""
+def plan_quantisation(channels: Channels, weights: np.ndarray) -> QuantisationPlan:
+    """Choose the scales with the least expected error. Smoothing (SmoothQuant) moves large ranges into the weights."""
     powers = np.einsum("ij,ij->i", weights, weights) + 1e-20
-    reach = np.maximum(channels.high, -channels.low)
-    reach = np.maximum(reach, 0.1 * np.median(reach) + 1e-6)  # A channel silent in the sample may yet speak.
+    peak = np.maximum(channels.high, -channels.low)
+    peak = np.maximum(peak, 0.1 * np.median(peak) + 1e-6)  # A channel near 0 in the sample may grow later.
 
     def planned(factors: np.ndarray | None) -> QuantisationPlan:
         scale = np.ones(len(weights), np.float32) if factors is None else factors
@@ -57,6 +57,6 @@ def plan(channels: Channels, weights: np.ndarray) -> QuantisationPlan:
         return QuantisationPlan(factors, step, round(-low / step), noise / 12 / (channels.variance @ powers + 1e-20))
 
     plain = planned(None)
-    smoothed = [planned((powers ** ((1 - share) / 2) / reach**share).astype(np.float32)) for share in SMOOTHING]
+    smoothed = [planned((powers ** ((1 - share) / 2) / peak**share).astype(np.float32)) for share in SMOOTHING]
     best = min(smoothed, key=lambda each: each.error)
-    return best if best.error < WORTH_SMOOTHING * plain.error else plain
+    return best if best.error < MAX_SMOOTHED_ERROR * plain.error else plain

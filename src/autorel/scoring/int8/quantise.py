@@ -1,7 +1,7 @@
 """int8 for the matrix products of any graph.
 
-An activation's scale is fixed from sample rows, or is each token's own, so that a pair's answer owes nothing to the
-rest of its batch.
+An activation's scale is either fixed from sample rows or computed for each token. It never comes from the batch, so
+a pair's answer does not depend on its neighbours.
 """
 
 from collections import defaultdict
@@ -17,7 +17,7 @@ from autorel.models.encoding import Tokens
 from autorel.models.graphs.builder import OPSETS, Builder, save_graph
 from autorel.scoring.backend import plan_batches
 from autorel.scoring.cpu import feed, open_session, usable_cores
-from autorel.scoring.int8.activations import Channels, plan
+from autorel.scoring.int8.activations import Channels, plan_quantisation
 from autorel.scoring.int8.weights import round_together, weight_steps
 
 WIDEST_COVARIANCE = 4096
@@ -25,12 +25,12 @@ WIDEST_COVARIANCE = 4096
 
 
 class Rounded(NamedTuple):
-    """An activation in uint8. ``reach`` names each token's largest value, if it was divided by that first."""
+    """An activation in uint8. With a scale for each token, ``peak`` names the tensor of their largest values."""
 
     value: str
     step: np.float32
     zero: np.uint8
-    reach: str | None
+    peak: str | None
 
 
 class Quantiser:
@@ -52,7 +52,7 @@ class Quantiser:
         return numpy_helper.to_array(self.constants[name])
 
     def fit(self, sample: Tokens, scratch: Path) -> "Quantiser":
-        """Watch the input of every product on some rows, in a copy of the graph saved at ``scratch``."""
+        """Measure the input of every matrix product on a sample, using a copy of the graph saved at ``scratch``."""
         watched = onnx.ModelProto()
         watched.CopyFrom(self.model)
         watched.graph.output.extend(helper.make_tensor_value_info(n, TensorProto.FLOAT, None) for n in self.products)
@@ -63,7 +63,7 @@ class Quantiser:
         for name, values in self._activations():
             self.channels_[name].add(values)
         self.plans_ = {
-            name: plan(self.channels_[name], np.hstack([self._array(node.input[1]) for node in nodes]))
+            name: plan_quantisation(self.channels_[name], np.hstack([self._array(node.input[1]) for node in nodes]))
             for name, nodes in self.products.items()
         }
         self.integers_: dict[str, np.ndarray] = {}
@@ -124,23 +124,23 @@ class Quantiser:
     def _round(self, op: Builder, source: str, by_token: bool) -> Rounded:
         plan = self.plans_[source]
         value = source if plan.factors is None else op("Mul", source, plan.factors)
-        step, zero, reach = np.float32(plan.step), np.uint8(plan.zero), None
+        step, zero, peak = np.float32(plan.step), np.uint8(plan.zero), None
         if by_token:
-            reach = op("Add", op("ReduceMax", op("Abs", value), [-1]), np.float32(1e-20))
-            value, step, zero = op("Div", value, reach), np.float32(1 / 127), np.uint8(128)
-        return Rounded(op("QuantizeLinear", value, step, zero), step, zero, reach)
+            peak = op("Add", op("ReduceMax", op("Abs", value), [-1]), np.float32(1e-20))
+            value, step, zero = op("Div", value, peak), np.float32(1 / 127), np.uint8(128)
+        return Rounded(op("QuantizeLinear", value, step, zero), step, zero, peak)
 
     def _product(self, op: Builder, node: onnx.NodeProto, rounded: Rounded) -> str:
         """Write one product with the bias that follows it, and return the name of their result."""
         weights, factors, output = self._array(node.input[1]), self._factors(node.input[0])[:, None], node.output[0]
         steps = weight_steps(weights / factors).astype(np.float32)
         integers = self.integers_[output] if output in self.integers_ else np.rint(weights / factors / steps)
-        # The bias also takes up the mean of the error that rounding the weights makes.
+        # The bias corrects the mean error that rounding the weights causes.
         bias = self.channels_[node.input[0]].mean @ (weights - integers * steps * factors)
         after = self.users[output]
         if len(after) == 1 and after[0].op_type == "Add" and self._rank(after[0].input[1]) == 1:
             bias, output = bias + self._array(after[0].input[1]), after[0].output[0]
         product = ("MatMulIntegerToFloat", rounded.value, integers.astype(np.int8), rounded.step, steps, rounded.zero)
-        if rounded.reach is None:
+        if rounded.peak is None:
             return op(*product, "", bias.astype(np.float32), output=output)
-        return op("Add", op("Mul", op(*product), rounded.reach), bias.astype(np.float32), output=output)
+        return op("Add", op("Mul", op(*product), rounded.peak), bias.astype(np.float32), output=output)
