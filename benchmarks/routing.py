@@ -48,8 +48,8 @@ def simulation(calibration_rows, test_rows, noise, seed):
 
 
 def measure(policy, test):
-    walk = policy.route(test.probabilities)
-    return (walk.grade == test.labels).astype(float), walk.cost(test.costs), walk.confidence
+    state = policy.route(test.probabilities)
+    return (state.grade == test.labels).astype(float), state.cost(test.costs), state.confidence
 
 
 def cost_to_reach(points, accuracy):
@@ -59,9 +59,9 @@ def cost_to_reach(points, accuracy):
 
 
 def front(tuner, kind, test):
-    views = Predictions.of(test, tuner.families[kind].judge)
-    walks = map(views.walk, tuner.rules(kind))
-    return [(walk.cost(test.costs).mean(), (walk.grade == test.labels).mean()) for walk in walks]
+    predictions = Predictions.of(test, tuner.fits[kind].combiner)
+    states = map(predictions.route, tuner.rules(kind))
+    return [(state.cost(test.costs).mean(), (state.grade == test.labels).mean()) for state in states]
 
 
 def ucci_front(calibration, test):
@@ -235,7 +235,7 @@ def skill(arguments):
             alone = Sample(table.probabilities[[stage]], table.labels, table.groups, np.ones(1))
             shuffled = [replace(alone, labels=rng.permutation(alone.labels)) for _ in range(arguments.draws)]
             own, *others = (
-                measure_skill(Tuner(each, "fused", None, Sweep()).families["single"].views, Thresholds.alone(0), False)
+                measure_skill(Tuner(each, "fused", None, Sweep()).fits["single"].held_out, Thresholds.alone(0), False)
                 for each in (alone, *shuffled)
             )
             figures = [own.log_loss, own.margin, own.shares_log_loss, own.is_clear]

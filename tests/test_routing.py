@@ -15,7 +15,7 @@ from sklearn.isotonic import IsotonicRegression
 from sklearn.linear_model import LogisticRegression
 
 from autorel import AutorelError
-from autorel.evaluation.metrics import calibration_error
+from autorel.evaluation.metrics import calibration_error, quality
 from autorel.routing import calibrators
 from autorel.routing.combiners import Separate
 from autorel.routing.crossfit import Predictions, Sample
@@ -85,6 +85,11 @@ def test_calibration_error_equals_torchmetrics():
     )
 
 
+def test_one_grade_throughout_has_a_kappa_of_zero_and_not_nan():
+    figures = quality(np.ones(5, int), np.ones(5, int), np.ones(5), cost=1)
+    assert (figures.macro_f1, figures.kappa) == (1, 0)
+
+
 def test_platt_equals_scikit_learn_and_temperature_finds_the_truth(world):
     probabilities, labels = world[0].probabilities[0], world[0].labels
     odds = logit(probabilities.max(1))[:, None]
@@ -108,9 +113,9 @@ def test_a_grade_never_predicted_takes_the_global_curve(world):
 
 def test_the_sweep_finds_what_trying_every_threshold_finds(world):
     sample = world[0][np.arange(150)]
-    views = Predictions.of(sample, Separate.fit(sample.probabilities, sample.labels, calibrators.Isotonic()))
-    problem = Problem(views, np.eye(5)[sample.labels], priced=False, budget=40)
-    grids = [[-1, *np.unique(views.after(sample.stages[: stage + 1]).confidence)] for stage in range(3)]
+    predictions = Predictions.of(sample, Separate.fit(sample.probabilities, sample.labels, calibrators.Isotonic()))
+    problem = Problem(predictions, np.eye(5)[sample.labels], priced=False, budget=40)
+    grids = [[-1, *np.unique(predictions.after(sample.stages[: stage + 1]).confidence)] for stage in range(3)]
     every = [problem.measure(Thresholds(sample.stages, tau))[1:] for tau in product(*grids)]
     proposed = [problem.measure(rule)[1:] for rule in Sweep().propose(problem)]
     best = [max(accuracy for cost, accuracy in points if cost <= 40) for points in (every, proposed)]
@@ -156,13 +161,13 @@ def test_no_cascade_costs_more_than_a_stage_that_meets_the_target(world, queries
 def test_a_refusal_names_a_target_that_can_be_had(world):
     tuner = Tuner(world[0], "fused", None, Sweep())
     for confidence in (0.9, None):
-        with pytest.raises(AutorelError, match="best that can be") as refused:
+        with pytest.raises(AutorelError, match=r"The (best possible|highest that can) is") as refused:
             tuner.tune(Target(accuracy=0.99, confidence=confidence))
         best = float(re.findall(r"target.accuracy=(0.\d+)", str(refused.value))[1])
         assert tuner.tune(Target(accuracy=best, confidence=confidence)).accuracy >= best > 0.88
     with pytest.raises(AutorelError, match=r"About [\d,]+ more labelled"):
         tuner.tune(Target(accuracy=best - 0.001))
-    with pytest.raises(AutorelError, match="least that can be had is 5"):
+    with pytest.raises(AutorelError, match="lowest possible cost is 5"):
         tuner.tune(Target(cost=4))
 
 

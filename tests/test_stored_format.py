@@ -5,9 +5,13 @@ import shutil
 from dataclasses import make_dataclass
 from pathlib import Path
 
+import msgspec
 import pandas as pd
 import pytest
 
+from autorel.routing.policy import Policy
+from autorel.store import documents
+from autorel.store.cascades import Cascade
 from autorel.store.stages import digest_folder
 from autorel.training.recipe import Recipe
 
@@ -30,6 +34,23 @@ def assert_same_answers(made, expected):
 def test_the_unfinished_job_finishes(autorel):
     assert "Carrying on" in autorel(*ANNOTATE, "output=graded.csv")
     assert_same_answers("graded.csv", "expected.csv")
+
+
+def test_an_older_document_is_upgraded_step_by_step_and_keeps_its_fingerprint(monkeypatch):
+    newer_policy = msgspec.defstruct("NewerPolicy", [("remap", bool, False)], bases=(Policy,))
+    newer = msgspec.defstruct("Newer", [("routing", newer_policy), ("steps", list[int])], bases=(Cascade,))
+    path, now = Path("work/cascade.json"), documents.FORMAT
+    before = path.read_bytes()
+    monkeypatch.setattr(documents, "FORMAT", now + 3)  # The middle step has nothing to change in this file.
+    monkeypatch.setitem(documents.MIGRATIONS, (now, path.name), lambda old: old | {"steps": [1]})
+    monkeypatch.setitem(documents.MIGRATIONS, (now + 1, "project.json"), lambda old: {})
+    monkeypatch.setitem(documents.MIGRATIONS, (now + 2, path.name), lambda old: old | {"steps": [*old["steps"], 3]})
+    cascade = documents.load(newer, path)
+    assert (cascade.format, cascade.steps, path.read_bytes()) == (now + 3, [1, 3], before)
+    held_by_job = json.loads(Path(".graded.csv.job/job.json").read_text())["identity"]["cascade"]
+    assert cascade.fingerprint == held_by_job
+    cascade.routing.remap = True
+    assert cascade.fingerprint != held_by_job
 
 
 def test_both_cascades_answer_and_the_project_goes_on(autorel):
@@ -80,7 +101,7 @@ def test_half_zeroed_weights_are_refused(autorel, refusal, checked_before):
     "name", ["work/cascade.json", "work/project.json", "work/stages/minilm/stage.json", ".graded.csv.job/job.json"]
 )
 def test_a_newer_format_is_refused(refusal, name):
-    Path(name).write_text(json.dumps(json.loads(Path(name).read_text()) | {"format": 2}))
+    Path(name).write_text(json.dumps(json.loads(Path(name).read_text()) | {"format": documents.FORMAT + 1}))
     assert "Upgrade autorel" in refusal(*ANNOTATE, "output=graded.csv")
 
 

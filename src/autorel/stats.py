@@ -13,8 +13,6 @@ UNSEEN_ROWS = 1.5
 """A floor under the standard error, in rows: a sample with no mistakes does not show that there are none."""
 UNSEEN_QUERY = 0.3
 """Allows for a large, unusual query that the sample missed. It was set by measuring coverage on real labels."""
-
-
 ROUNDING = 1e-12
 """Differences this small are floating-point error."""
 
@@ -57,7 +55,7 @@ def clustered_mean(values: np.ndarray, groups: np.ndarray) -> tuple[float, float
 
 
 def effective_groups(groups: np.ndarray) -> float:
-    """Kish's count of groups, which is fewer than there are when some hold most of the rows."""
+    """Kish's effective number of groups. It is below their count when their sizes are uneven."""
     sizes = np.bincount(groups).astype(np.float64)
     return float(sizes.sum() ** 2 / (sizes**2).sum())
 

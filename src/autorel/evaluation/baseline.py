@@ -2,12 +2,12 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from autorel.errors import AutorelError
 from autorel.evaluation.metrics import calibration_error
+from autorel.evaluation.results import Ablation, Interval, Point
 from autorel.routing import calibrators
 from autorel.routing.crossfit import Predictions, Sample
 from autorel.routing.policy import Policy
@@ -36,29 +36,27 @@ def paper_recipe(calibration: Sample, target: Target | None) -> Tuned:
     return tuner.tune(Target(cost=float(calibration.costs.sum()) or 1.0))
 
 
-def curve(policy: Policy, rules: list[Rule], test: Sample) -> list[dict[str, float]]:
+def curve(policy: Policy, rules: list[Rule], test: Sample) -> list[Point]:
+    """The cost and accuracy of each rule, with the policy's combiner."""
     test = test[np.arange(min(len(test.labels), CURVE_ROWS))]
-    views = Predictions.of(test, policy.judge)
-    walks = map(views.walk, rules)
-    return [
-        {"cost": float(w.cost(test.costs).mean()), "accuracy": float((w.grade == test.labels).mean())} for w in walks
-    ]
+    states = map(Predictions.of(test, policy.combiner).route, rules)
+    return [Point(state.mean_cost(test.costs), float((state.grade == test.labels).mean())) for state in states]
 
 
-def ablation(calibration: Sample, test: Sample, budget: float) -> dict[str, dict[str, Any]]:
+def ablation(calibration: Sample, test: Sample, budget: float) -> dict[str, Ablation]:
     """The paper's router with each calibrator at one budget, paired with per-class isotonic over queries."""
-    results: dict[str, dict[str, Any]] = {}
-    reference = None
+    results, reference = {}, None
     for name, calibrator in ABLATION.items():
         policy = Tuner(calibration, "paper", calibrator(), Sweep()).tune(Target(cost=budget or 1.0)).policy
-        walk = Policy(policy.judge, policy.rule).route(test.probabilities)  # Each calibrator's own confidence.
-        right = (walk.grade == test.labels).astype(np.float64)
+        # Without the exits' corrections, so that the confidence is the calibrator's own.
+        state = Policy(policy.combiner, policy.rule, exits={}).route(test.probabilities)
+        right = (state.grade == test.labels).astype(np.float64)
         reference = right if reference is None else reference
-        results[name] = {
-            "accuracy": float(right.mean()),
-            "cost": float(walk.cost(test.costs).mean()),
-            "ece": calibration_error(walk.confidence, right),
-            "difference": clustered_interval(right - reference, test.groups)._asdict(),
-            "p": student_mean(right - reference, test.groups).p_value,
-        }
+        results[name] = Ablation(
+            accuracy=float(right.mean()),
+            cost=state.mean_cost(test.costs),
+            ece=calibration_error(state.confidence, right),
+            difference=Interval(*clustered_interval(right - reference, test.groups)),
+            p=student_mean(right - reference, test.groups).p_value,
+        )
     return results

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import asdict
 
 from autorel.data.scores import Scores
 from autorel.errors import AutorelError
-from autorel.evaluation import baseline
-from autorel.evaluation.metrics import calibration_error, coverage_curve, quality
+from autorel.evaluation import baseline, results
+from autorel.evaluation.metrics import calibration_error, coverage_curve, quality, reliability
 from autorel.routing.calibrators import PerClassIsotonic
 from autorel.routing.combiners import Separate
 from autorel.routing.crossfit import Sample
@@ -17,94 +18,104 @@ from autorel.routing.logistic import log
 from autorel.routing.router import VOTE_NAME, RouteState
 from autorel.routing.skill import majority_accuracy
 from autorel.stats import clustered_interval
-from autorel.store.cascades import Cascade
 from autorel.store.workdir import Workdir
 
 MISTAKES = 12
+RELIABILITY_BINS = 10
+MIN_ROWS_IN_A_BIN = 10
 BASELINE_ROWS = 100_000
 
 
-def _sample(scores: Scores, cascade: Cascade) -> Sample:
-    return Sample(scores.probabilities, scores.labels, scores.groups, cascade.costs)
-
-
 class Evaluation:
-    def __init__(self, workdir: Workdir, learning_curve: dict[str, Any] | None = None) -> None:
+    def __init__(self, workdir: Workdir, learning_curve: results.LearningCurve | None = None) -> None:
         self.workdir, self.cascade, self.learning_curve = workdir, workdir.cascade(), learning_curve
         self.held_out = workdir.held_out(self.cascade)
         self.rows = self.held_out.of_split("test")
         if not len(self.rows):
             raise AutorelError("There are no test rows to evaluate on. Mark some with split=test in the score table.")
-        self.test = _sample(self.rows, self.cascade)
-        self.calibration = _sample(self.held_out.of_split("calibration").sample(BASELINE_ROWS), self.cascade)
-        self.walk = self.cascade.routing.route(self.test.probabilities)
-        self.right = self.walk.grade == self.test.labels
-        self.answered_by = self.cascade.answered_by(self.walk)
+        self.test, self.calibration = (
+            Sample(rows.probabilities, rows.labels, rows.groups, self.cascade.costs)
+            for rows in (self.rows, self.held_out.of_split("calibration").sample(BASELINE_ROWS))
+        )
+        self.state = self.cascade.routing.route(self.test.probabilities)
+        self.right = self.state.grade == self.test.labels
+        self.answered_by = self.cascade.answered_by(self.state)
 
     @cached_property
     def stage_confidences(self) -> list[np.ndarray]:
         """Each stage's own calibrated confidence: by the cascade's calibrators, or the paper's if it fuses."""
-        judge = self.cascade.routing.judge
-        if not isinstance(judge, Separate):
-            judge = Separate.fit(self.calibration.probabilities, self.calibration.labels, PerClassIsotonic())
-        return [each.confidence(stage) for each, stage in zip(judge.calibrators, self.test.probabilities, strict=True)]
+        combiner = self.cascade.routing.combiner
+        if not isinstance(combiner, Separate):
+            combiner = Separate.fit(self.calibration.probabilities, self.calibration.labels, PerClassIsotonic())
+        stages = zip(combiner.calibrators, self.test.probabilities, strict=True)
+        return [calibrator.confidence(probabilities) for calibrator, probabilities in stages]
 
-    def _figures(self, walk: RouteState) -> dict[str, Any]:
-        test = self.test
-        figures = quality(test.labels, walk.grade, walk.confidence, len(self.cascade.grades))
-        interval = clustered_interval(walk.grade == test.labels, test.groups)
-        return {**figures, "cost": float(walk.cost(test.costs).mean()), "interval": [interval.low, interval.high]}
+    def reliability(self, stage: int, grade: int) -> tuple[int, list[np.ndarray]]:
+        """How many pairs a stage gives this grade, and their reliability curves before and after calibration."""
+        probabilities = self.test.probabilities[stage]
+        rows, curves = probabilities.argmax(1) == grade, []
+        for confidence in (probabilities.max(1), self.stage_confidences[stage]):
+            bins = reliability(confidence[rows], self.test.right[stage, rows], RELIABILITY_BINS)
+            curves.append(bins[:2, bins[2] >= MIN_ROWS_IN_A_BIN])
+        return int(rows.sum()), curves
 
     @cached_property
-    def metrics(self) -> dict[str, Any]:
+    def confusion(self) -> np.ndarray:
+        """Counts, with a row for each of people's labels and a column for each of the cascade's grades."""
+        size = len(self.cascade.grades)
+        return np.bincount(self.test.labels * size + self.state.grade, minlength=size * size).reshape(size, size)
+
+    @cached_property
+    def metrics(self) -> results.Metrics:
         cascade, test = self.cascade, self.test
         paper = baseline.paper_recipe(self.calibration, cascade.target)
         exits = {name: self.answered_by == name for name in [*cascade.names, VOTE_NAME]}
-        return {
-            "rows": len(test.labels),
-            "queries": int(test.groups.max()) + 1,
-            "generated": cascade.generated,
-            "grades": cascade.grades,
-            "majority_accuracy": majority_accuracy(test.labels),
-            "cascade": {**self._figures(self.walk), "router": cascade.router, "kind": cascade.kind},
-            "stages": {name: self._stage(index) for index, name in enumerate(cascade.names)},
-            "best_stage": cascade.names[self.calibration.best_stage],
-            "exits": {
-                name: {
-                    "share": float(rows.mean()),
-                    "accuracy": float(self.right[rows].mean()),
-                    "confidence": float(self.walk.confidence[rows].mean()),
-                }
-                for name, rows in exits.items()
-                if rows.any()
-            },
-            "paper": self._figures(paper.policy.route(test.probabilities)),
-            "curves": {
+        return results.Metrics(
+            rows=len(test.labels),
+            queries=int(test.groups.max()) + 1,
+            generated=cascade.generated,
+            grades=cascade.grades,
+            majority_accuracy=majority_accuracy(test.labels),
+            cascade=self._router(self.state, cascade.router, cascade.kind),
+            stages={name: self._stage(index) for index, name in enumerate(cascade.names)},
+            best_stage=cascade.names[self.calibration.best_stage],
+            exits={name: self._exit(rows) for name, rows in exits.items() if rows.any()},
+            paper=self._router(paper.policy.route(test.probabilities)),
+            curves={
                 "cascade": baseline.curve(cascade.routing, cascade.frontier, test),
                 "paper": baseline.curve(paper.policy, paper.frontier, test),
             },
-            "ablation": baseline.ablation(self.calibration, test, max(paper.cost, cascade.costs[0])),
-            "coverage": coverage_curve(self.walk.confidence, self.right),
-            "rater_agreement": self._rater_agreement(),
-            "previous": self._previous(),
-            "learning_curve": self.learning_curve,
-        }
+            ablation=baseline.ablation(self.calibration, test, max(paper.cost, cascade.costs[0])),
+            coverage=coverage_curve(self.state.confidence, self.right),
+            rater_agreement=self._rater_agreement(),
+            previous=self._previous(),
+            learning_curve=self.learning_curve,
+        )
 
-    def _stage(self, index: int) -> dict[str, Any]:
-        member, probabilities, labels = self.cascade.stages[index], self.test.probabilities[index], self.test.labels
-        return {
-            **quality(labels, probabilities.argmax(1), self.stage_confidences[index], probabilities.shape[1]),
-            "raw_ece": calibration_error(probabilities.max(1), self.test.right[index]),
-            "recalibrated_accuracy": self._recalibrated_accuracy(index),
-            "cost": member.cost,
-            "share": float((self.answered_by == member.name).mean()),
-            "reached": float(self.walk.reached(index).mean()),
-            "pairs_per_second": member.pairs_per_second,
-            "served": member.engine and f"{member.engine} {member.precision}",
-        }
+    def _router(self, state: RouteState, router: str | None = None, kind: str | None = None) -> results.RouterQuality:
+        figures = asdict(quality(self.test.labels, state.grade, state.confidence, state.mean_cost(self.test.costs)))
+        _, low, high = clustered_interval(state.grade == self.test.labels, self.test.groups)
+        return results.RouterQuality(**figures, interval=(low, high), router=router, kind=kind)
+
+    def _exit(self, rows: np.ndarray) -> results.Exit:
+        return results.Exit(
+            float(rows.mean()), float(self.right[rows].mean()), float(self.state.confidence[rows].mean())
+        )
+
+    def _stage(self, index: int) -> results.StageQuality:
+        stage, probabilities = self.cascade.stages[index], self.test.probabilities[index]
+        return results.StageQuality(
+            **asdict(quality(self.test.labels, probabilities.argmax(1), self.stage_confidences[index], stage.cost)),
+            raw_ece=calibration_error(probabilities.max(1), self.test.right[index]),
+            recalibrated_accuracy=self._recalibrated_accuracy(index),
+            share=float((self.answered_by == stage.name).mean()),
+            reached=float(self.state.reached(index).mean()),
+            pairs_per_second=stage.pairs_per_second,
+            served=stage.engine and f"{stage.engine} {stage.precision}",
+        )
 
     def _recalibrated_accuracy(self, index: int) -> float:
-        """With a weight and a bias for each grade, which can change the answer: a prompted model's are often off."""
+        """A stage's accuracy once a logistic regression remaps its grades. Prompted models often need that."""
         from sklearn.linear_model import LogisticRegression
         from sklearn.pipeline import make_pipeline
         from sklearn.preprocessing import StandardScaler
@@ -115,31 +126,32 @@ class Evaluation:
         model.fit(log(self.calibration.probabilities[index]), self.calibration.labels)
         return float(model.score(log(self.test.probabilities[index]), self.test.labels))
 
-    def _rater_agreement(self) -> dict[str, float] | None:
+    def _rater_agreement(self) -> results.RaterAgreement | None:
         table = self.held_out.table
         if "rater_pairs" not in table.column_names or not (pairs := table["rater_pairs"].to_numpy()).any():
             return None
-        return {"share": float(table["agreeing_pairs"].to_numpy().sum() / pairs.sum()), "pairs": int((pairs > 0).sum())}
+        agreeing = table["agreeing_pairs"].to_numpy().sum()
+        return results.RaterAgreement(float(agreeing / pairs.sum()), int((pairs > 0).sum()))
 
-    def _previous(self) -> dict[str, Any] | None:
+    def _previous(self) -> results.Previous | None:
         """The cascade that this one replaced, on the test pairs that the two have in common."""
         previous = self.workdir.previous_cascade()
         if previous is None or previous.grades != self.cascade.grades:
             return None
         rows = self.workdir.held_out(previous).of_split("test")
-        walk, places = previous.routing.route(rows.probabilities), {key: row for row, key in enumerate(_keys(rows))}
-        theirs = np.array([places.get(key, -1) for key in _keys(self.rows)])
+        state, indices = previous.routing.route(rows.probabilities), {key: row for row, key in enumerate(_keys(rows))}
+        theirs = np.array([indices.get(key, -1) for key in _keys(self.rows)])
         if not (common := theirs >= 0).any():
             return None
-        before = walk.grade[theirs[common]] == self.test.labels[common]
-        return {
-            "description": previous.description,
-            "rows": int(common.sum()),
-            "accuracy": float(before.mean()),
-            "accuracy_now": float(self.right[common].mean()),
-            "gain": clustered_interval(1.0 * self.right[common] - before, self.test.groups[common])._asdict(),
-            "cost": previous.price(float(walk.cost(previous.costs).mean())),
-        }
+        before = state.grade[theirs[common]] == self.test.labels[common]
+        return results.Previous(
+            description=previous.description,
+            rows=int(common.sum()),
+            accuracy=float(before.mean()),
+            accuracy_now=float(self.right[common].mean()),
+            gain=results.Interval(*clustered_interval(1.0 * self.right[common] - before, self.test.groups[common])),
+            cost=previous.price(state.mean_cost(previous.costs)),
+        )
 
     @cached_property
     def predictions(self) -> pa.Table:
@@ -148,20 +160,20 @@ class Evaluation:
             {
                 **{name: table[name] for name in ("query", "title") if name in table.column_names},
                 "label": scale.decode(self.test.labels),
-                "grade": scale.decode(self.walk.grade),
-                "confidence": self.walk.confidence,
+                "grade": scale.decode(self.state.grade),
+                "confidence": self.state.confidence,
                 "stage": pa.array(self.answered_by, pa.string()),
-                "cost": self.walk.cost(self.test.costs),
+                "cost": self.state.cost(self.test.costs),
             }
         )
 
     @property
     def mistakes(self) -> list[dict[str, Any]]:
         wrong = np.flatnonzero(~self.right)
-        return self.predictions.take(wrong[np.argsort(-self.walk.confidence[wrong])[:MISTAKES]]).to_pylist()
+        return self.predictions.take(wrong[np.argsort(-self.state.confidence[wrong])[:MISTAKES]]).to_pylist()
 
 
 def _keys(rows: Scores) -> list[tuple[object, ...]]:
-    """A pair's texts. A score table may have no titles, and then the row's place stands in."""
+    """Each pair's query, title and label. In a score table without titles, the row's index is its title."""
     titles = rows.table["title"].to_pylist() if "title" in rows.table.column_names else range(len(rows))
     return list(zip(rows.table["query"].to_pylist(), titles, rows.labels.tolist(), strict=True))

@@ -83,7 +83,7 @@ class RoutingSpec:
             tuned = Tuner(sample, self.router, self.calibrator, self.search, self.seed).tune(target)
             if not project.settings.force:
                 tuned.skill.require()
-            walk = tuned.policy.route(sample.probabilities)
+            state = tuned.policy.route(sample.probabilities)
             cascade = Cascade(
                 grades=list(stages.scale.names),
                 stages=stages.members,
@@ -97,7 +97,7 @@ class RoutingSpec:
                 rows=project.out.keep_held_out(stages.scores),
                 routing=tuned.policy,
                 frontier=tuned.frontier,
-                reach=[float(walk.reached(stage).mean()) for stage in sample.stages],
+                reach=[float(state.reached(stage).mean()) for stage in sample.stages],
                 presets=project.state.presets,
             )
             project.out.install_cascade(cascade)
@@ -106,7 +106,7 @@ class RoutingSpec:
         project.remember(ROUTING_FIELDS)
         tracker.cascade(cascade, self.search.history_ if isinstance(self.search, Optuna) else [])
         forced = "" if tuned.skill.is_clear else f"It shows no skill: {tuned.skill}."
-        return _result(cascade, sample.labels, forced, tuned.note, *_thin_classes(cascade))
+        return _result(cascade, sample.labels, forced, tuned.note, *_rare_grade_notes(cascade))
 
 
 def _calibrator(config: dict[str, object]) -> Calibrator | None:
@@ -133,13 +133,15 @@ def _result(cascade: Cascade, calibration_labels: np.ndarray, *notes: str) -> Re
     return Result(figures, "\n".join(filter(None, [summary, *notes])))
 
 
-def _thin_classes(cascade: Cascade) -> list[str]:
-    judge, notes = cascade.routing.judge, []
-    for name, calibrator in zip(cascade.names, judge.calibrators if isinstance(judge, Separate) else [], strict=False):
+def _rare_grade_notes(cascade: Cascade) -> list[str]:
+    combiner, notes = cascade.routing.combiner, []
+    for name, calibrator in zip(
+        cascade.names, combiner.calibrators if isinstance(combiner, Separate) else [], strict=False
+    ):
         if isinstance(calibrator, PerClassIsotonic):
             counts = zip(cascade.grades, calibrator.counts_, strict=True)
-            if thin := [f"{grade} ({count})" for grade, count in counts if count < calibrator.min_rows]:
-                notes.append(f"{name} predicts too few of {', '.join(thin)} to calibrate apart; they use all rows.")
+            if rare := [f"{grade} ({count})" for grade, count in counts if count < calibrator.min_rows]:
+                notes.append(f"{name} rarely predicts {', '.join(rare)}, so those grades are calibrated on all rows.")
     return notes
 
 
@@ -152,10 +154,10 @@ def _restore(project: Project[CascadeSettings]) -> Result:
     # Without this, the next fit would tune with the settings that were just given up.
     state = project.state
     state.target, state.presets = previous.target or state.target, previous.presets
-    if all(member.fingerprint for member in previous.stages):
+    if all(stage.fingerprint for stage in previous.stages):
         project.leave_scores()
         state.stages = previous.names
-        state.costs = {} if previous.dollars else {member.name: member.cost for member in previous.stages}
+        state.costs = {} if previous.dollars else {stage.name: stage.cost for stage in previous.stages}
     project.remember(ROUTING_FIELDS)
     labels = project.home.held_out(previous).of_split("calibration").labels
     return _result(previous, labels, "Restored the previous cascade; the same command swaps back.")

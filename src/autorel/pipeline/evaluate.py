@@ -1,12 +1,11 @@
 """``evaluate``: measure the cascade on the test rows and write the report."""
 
-from typing import Any
-
 import msgspec
 
 from autorel.atomic import write_bytes
 from autorel.console import format_table
 from autorel.evaluation.evaluation import Evaluation
+from autorel.evaluation.results import LearningCurve
 from autorel.pipeline.command import Result, command
 from autorel.pipeline.tracking import Tracker, tracking
 from autorel.report.page import evaluation_page, headline
@@ -30,12 +29,12 @@ def evaluate(settings: EvaluateSettings) -> Result:
     if settings.learning_curve:
         from autorel.pipeline.learning_curve import learning_curve
 
-        curve = learning_curve(workdir, settings.learning_curve)
+        curve = msgspec.convert(learning_curve(workdir, settings.learning_curve), LearningCurve)
     with tracking(settings, workdir) as tracker:
         return report_on(workdir, tracker, curve)
 
 
-def report_on(workdir: Workdir, tracker: Tracker, curve: dict[str, Any] | None = None) -> Result:
+def report_on(workdir: Workdir, tracker: Tracker, curve: LearningCurve | None = None) -> Result:
     evaluation = Evaluation(workdir, curve)
     metrics, page = evaluation.metrics, evaluation_page(evaluation)
     write_table(evaluation.predictions, workdir.report / "predictions.parquet")
@@ -44,8 +43,8 @@ def report_on(workdir: Workdir, tracker: Tracker, curve: dict[str, Any] | None =
     tracker.evaluation(evaluation)
 
     columns = ("accuracy", "macro_f1", "kappa", "ece", "cost", "share")
-    named = [("commonest grade", {"accuracy": metrics["majority_accuracy"]})]
-    named += [*metrics["stages"].items(), ("paper's recipe", metrics["paper"]), ("cascade", metrics["cascade"])]
-    table = format_table(["", *columns], [[name, *(row.get(column, "") for column in columns)] for name, row in named])
+    named = [*metrics.stages.items(), ("paper's recipe", metrics.paper), ("cascade", metrics.cascade)]
+    rows = [[name, *(getattr(figures, column, "") for column in columns)] for name, figures in named]
+    table = format_table(["", *columns], [["commonest grade", metrics.majority_accuracy, "", "", "", "", ""], *rows])
     summary = f"{table}\n{headline(evaluation)}\nThe report is in {workdir.report / 'report.html'}"
     return Result(metrics, summary, page, {"predictions": evaluation.predictions})

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import asdict
+
 from autorel.errors import AutorelError, require
 from autorel.pipeline.presets import preset
 from autorel.settings.base import flatten
@@ -70,9 +72,11 @@ class WandbTracker(Tracker):
         from autorel.report import charts, html
 
         metrics = evaluation.metrics
-        self.run.log({f"test/{key}": value for key, value in metrics["cascade"].items() if isinstance(value, float)})
-        self.run.log({f"share/{name}": figures["share"] for name, figures in metrics["exits"].items()})
-        self._table("test/stages", [{"stage": name, **figures} for name, figures in metrics["stages"].items()])
+        self.run.log(
+            {f"test/{key}": value for key, value in asdict(metrics.cascade).items() if isinstance(value, float)}
+        )
+        self.run.log({f"share/{name}": figures.share for name, figures in metrics.exits.items()})
+        self._table("test/stages", [{"stage": name, **asdict(figures)} for name, figures in metrics.stages.items()])
         with html.style():
             self.run.log({f"plots/{key}": wandb.Image(figure) for key, figure in charts.figures(evaluation).items()})
         if self.text:
@@ -101,7 +105,7 @@ def tracking(settings: TrackedSettings, workdir: Workdir) -> Iterator[Tracker]:
             job_type=job,
             config=config,
             dir=workdir.root,
-            # The console can quote users' text, and git's diff is none of this run's business.
+            # The console and git's diff can hold private text, so neither is uploaded.
             settings=wandb.Settings(console="off", disable_git=True, save_code=False, quiet=True),
         )
     except wandb.Error as error:

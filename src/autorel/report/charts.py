@@ -1,16 +1,14 @@
 """The report's figures. Make and draw them inside ``html.style()``."""
 
-from typing import Any
-
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 
 from autorel.evaluation.evaluation import Evaluation
-from autorel.evaluation.metrics import confusion, reliability
+from autorel.evaluation.results import LearningCurve
 from autorel.report.html import BLUE, GREY, ORANGE
 
-MIN_IN_A_BIN = 10
 MAX_GRADES_DRAWN = 8
 
 
@@ -22,7 +20,7 @@ def figures(evaluation: Evaluation) -> dict[str, Figure]:
     return drawn
 
 
-def _accuracy_axes(across: str, height: float = 3.6) -> tuple[Figure, Any]:
+def _accuracy_axes(across: str, height: float = 3.6) -> tuple[Figure, Axes]:
     figure = Figure((8, height))
     axes = figure.subplots()
     axes.set(xlabel=across, ylabel="Accuracy")
@@ -33,20 +31,18 @@ def _accuracy_axes(across: str, height: float = 3.6) -> tuple[Figure, Any]:
 def _cost(evaluation: Evaluation) -> Figure:
     metrics, cascade = evaluation.metrics, evaluation.cascade
     figure, axes = _accuracy_axes("Cost, in dollars a million pairs" if cascade.dollars else "Cost a pair")
-    for key, colour, name, marker in (
-        ("paper", ORANGE, "The paper's recipe", "D"),
-        ("cascade", BLUE, "This cascade", "*"),
+    for router, curve, colour, name, marker, size in (
+        (metrics.paper, metrics.curves["paper"], ORANGE, "The paper's recipe", "D", 7),
+        (metrics.cascade, metrics.curves["cascade"], BLUE, "This cascade", "*", 16),
     ):
-        points = sorted((point["cost"], point["accuracy"]) for point in metrics["curves"][key])
+        points = sorted((point.cost, point.accuracy) for point in curve)
         axes.plot(*np.reshape(points, (-1, 2)).T, color=colour, alpha=0.55)
-        size = 16 if marker == "*" else 7
-        axes.plot(metrics[key]["cost"], metrics[key]["accuracy"], marker, color=colour, markersize=size, label=name)
-    axes.vlines(metrics["cascade"]["cost"], *metrics["cascade"]["interval"], color=BLUE, linewidth=1)
-    stages = metrics["stages"]
-    places = [(stage["cost"], stage["accuracy"]) for stage in stages.values()]
-    axes.plot(*zip(*places, strict=True), "o", color=GREY, label="A stage alone")
-    for name, place in zip(stages, places, strict=True):
-        axes.annotate(name, place, (0, -14), textcoords="offset points", ha="center", color=GREY)
+        axes.plot(router.cost, router.accuracy, marker, color=colour, markersize=size, label=name)
+    axes.vlines(metrics.cascade.cost, *metrics.cascade.interval, color=BLUE, linewidth=1)
+    points = [(stage.cost, stage.accuracy) for stage in metrics.stages.values()]
+    axes.plot(*zip(*points, strict=True), "o", color=GREY, label="A stage alone")
+    for name, point in zip(metrics.stages, points, strict=True):
+        axes.annotate(name, point, (0, -14), textcoords="offset points", ha="center", color=GREY)
     if cascade.costs.min() > 0:
         axes.set_xlim(cascade.costs.min() / 1.3, cascade.costs.sum() * 1.3)
         axes.set_xscale("log")
@@ -60,8 +56,8 @@ def _cost(evaluation: Evaluation) -> Figure:
 
 def _coverage(evaluation: Evaluation) -> Figure:
     figure, axes = _accuracy_axes("Share of pairs kept, the most confident first", 2.8)
-    points = evaluation.metrics["coverage"]
-    axes.plot([point["coverage"] for point in points], [point["accuracy"] for point in points], color=BLUE)
+    points = evaluation.metrics.coverage
+    axes.plot([point.coverage for point in points], [point.accuracy for point in points], color=BLUE)
     axes.set_xlim(0, 1.02)
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     return figure
@@ -69,21 +65,17 @@ def _coverage(evaluation: Evaluation) -> Figure:
 
 def _reliability(evaluation: Evaluation) -> Figure:
     """A row for each stage, and a column for each grade that it predicts."""
-    cascade, test = evaluation.cascade, evaluation.test
-    grades = np.sort(np.argsort(-np.bincount(test.labels, minlength=len(cascade.grades)))[:MAX_GRADES_DRAWN])
+    cascade = evaluation.cascade
+    grades = np.sort(np.argsort(-evaluation.confusion.sum(1))[:MAX_GRADES_DRAWN])  # The commonest labels.
     figure = Figure((min(9, 1 + 1.8 * len(grades)), 0.9 + 1.5 * len(cascade.names)))
     grid = figure.subplots(len(cascade.names), len(grades), sharex=True, sharey=True, squeeze=False)
     for stage, row in enumerate(grid):
-        probabilities = test.probabilities[stage]
-        versions = (("Before", probabilities.max(1), ORANGE), ("After", evaluation.stage_confidences[stage], BLUE))
         for grade, axes in zip(grades, row, strict=True):
-            rows = probabilities.argmax(1) == grade
+            pairs, (before, after) = evaluation.reliability(stage, grade)
             axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.7)
-            for name, confidence, colour in versions:
-                stated, actual, counts = reliability(confidence[rows], test.right[stage, rows], bins=10)
-                full = counts >= MIN_IN_A_BIN
-                axes.plot(stated[full], actual[full], ".-", color=colour, label=name)
-            axes.text(0.04, 0.88, f"{rows.sum():,} pairs", color=GREY, fontsize=8)
+            axes.plot(*before, ".-", color=ORANGE, label="Before")
+            axes.plot(*after, ".-", color=BLUE, label="After")
+            axes.text(0.04, 0.88, f"{pairs:,} pairs", color=GREY, fontsize=8)
             axes.set(title=cascade.grades[grade] if stage == 0 else "", xticks=[0, 0.5, 1], yticks=[0, 0.5, 1])
         row[0].set_ylabel(cascade.names[stage])
     figure.supxlabel("Confidence (across) against accuracy (up)", fontsize=10)
@@ -92,8 +84,7 @@ def _reliability(evaluation: Evaluation) -> Figure:
 
 
 def _confusion(evaluation: Evaluation) -> Figure:
-    names = evaluation.cascade.grades
-    counts = confusion(evaluation.test.labels, evaluation.walk.grade, len(names))
+    names, counts = evaluation.cascade.grades, evaluation.confusion
     shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
     figure = Figure((min(9, 2.5 + 0.95 * len(names)), min(8, 1.2 + 0.45 * len(names))))
     axes = figure.subplots()
@@ -109,11 +100,9 @@ def _confusion(evaluation: Evaluation) -> Figure:
     return figure
 
 
-def _learning(curve: dict[str, Any]) -> Figure:
+def _learning(curve: LearningCurve) -> Figure:
     figure, axes = _accuracy_axes("Training pairs", 2.8)
-    pairs, values, lows, highs = (
-        [point[key] for point in curve["points"]] for key in ("pairs", "value", "low", "high")
-    )
+    pairs, values, lows, highs = np.array([(p.pairs, p.value, p.low, p.high) for p in curve.points]).T
     axes.fill_between(pairs, lows, highs, color=BLUE, alpha=0.15, linewidth=0)
     axes.plot(pairs, values, "o-", color=BLUE)
     return figure

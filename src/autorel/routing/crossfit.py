@@ -1,4 +1,4 @@
-"""Each calibration row as seen by a judge that was fitted without its query."""
+"""Cross-fitting: each calibration row is predicted by a combiner that was fitted without its query."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -38,17 +38,17 @@ class Sample:
         """The most accurate stage, and the cheapest of those."""
         return int(np.lexsort((self.costs, -self.right.sum(1)))[0])
 
-    def scores(self, seen: StagePath, rows: np.ndarray) -> list[np.ndarray]:
-        return [self.probabilities[stage, rows] for stage in seen if stage != VOTE]
+    def scores(self, path: StagePath, rows: np.ndarray) -> list[np.ndarray]:
+        return [self.probabilities[stage, rows] for stage in path if stage != VOTE]
 
 
 class Predictions:
-    """Every row's view after each set of stages, kept so that many rules can be tried quickly."""
+    """Each row's prediction after each path of stages, cached so that many rules can be tried quickly."""
 
-    def __init__(self, sample: Sample, judges: list[tuple[Combiner, np.ndarray]]) -> None:
-        self.sample, self.judges = sample, judges
-        self._order = np.argsort(np.concatenate([rows for _, rows in judges]))
-        self._views: dict[StagePath, Prediction] = {}
+    def __init__(self, sample: Sample, folds: list[tuple[Combiner, np.ndarray]]) -> None:
+        self.sample, self.folds = sample, folds
+        self._order = np.argsort(np.concatenate([rows for _, rows in folds]))
+        self._cache: dict[StagePath, Prediction] = {}
 
     @classmethod
     def cross_fitted(cls, sample: Sample, fit: Callable[[Sample], Combiner]) -> "Predictions":
@@ -56,27 +56,29 @@ class Predictions:
         return cls(sample, [(fit(sample[folds != fold]), np.flatnonzero(folds == fold)) for fold in np.unique(folds)])
 
     @classmethod
-    def of(cls, sample: Sample, judge: Combiner) -> "Predictions":
-        return cls(sample, [(judge, np.arange(len(sample.labels)))])
+    def of(cls, sample: Sample, combiner: Combiner) -> "Predictions":
+        return cls(sample, [(combiner, np.arange(len(sample.labels)))])
 
     def _joined(self, parts: list[np.ndarray]) -> np.ndarray:
         return np.concatenate(parts)[self._order]
 
-    def after(self, seen: StagePath) -> Prediction:
-        if seen not in self._views:
-            parts = [judge.view(seen, self.sample.scores(seen, rows)) for judge, rows in self.judges]
-            self._views[seen] = Prediction(
+    def after(self, path: StagePath) -> Prediction:
+        if path not in self._cache:
+            parts = [combiner.predict(path, self.sample.scores(path, rows)) for combiner, rows in self.folds]
+            self._cache[path] = Prediction(
                 self._joined([part.grade for part in parts]),
                 self._joined([part.confidence for part in parts]),
                 {more: self._joined([part.gains[more] for part in parts]) for more in parts[0].gains},
             )
-        return self._views[seen]
+        return self._cache[path]
 
-    def distribution(self, seen: StagePath) -> np.ndarray:
-        return self._joined([judge.distribution(seen, self.sample.scores(seen, rows)) for judge, rows in self.judges])
+    def distribution(self, path: StagePath) -> np.ndarray:
+        return self._joined(
+            [combiner.distribution(path, self.sample.scores(path, rows)) for combiner, rows in self.folds]
+        )
 
-    def walk(self, rule: Rule) -> RouteState:
-        return RouteState(rule, len(self.sample.labels)).run(lambda seen, rows: self.after(seen)[rows])
+    def route(self, rule: Rule) -> RouteState:
+        return RouteState(rule, len(self.sample.labels)).run(lambda path, rows: self.after(path)[rows])
 
     def cost(self, rule: Rule) -> float:
-        return float(self.walk(rule).cost(self.sample.costs).mean())
+        return self.route(rule).mean_cost(self.sample.costs)

@@ -1,8 +1,4 @@
-"""Learn then Test: rules are tested in a fixed order, and the first failure ends the sequence.
-
-The order comes from expected accuracy, not from the tested rows' own labels, so a whole sequence spends its
-risk once. The bound is that of ``stats.student_mean``, which treats each query as one draw.
-"""
+"""The lower bound behind the guarantee. It is that of ``stats.student_mean``, which counts each query as one draw."""
 
 import math
 from dataclasses import dataclass
@@ -12,12 +8,12 @@ import numpy as np
 from autorel.stats import student_mean
 
 POWER = 0.84
-"""The normal quantile of 80%, the chance of passing for which more queries are asked."""
+"""The normal quantile of 80%. ``more_queries`` asks for enough queries to pass with that chance."""
 
 
 @dataclass(frozen=True)
 class Bound:
-    """A mean with its standard error, and the value that it exceeds but for the accepted risk."""
+    """A mean, its standard error and its one-sided lower confidence bound."""
 
     mean: float
     error: float

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-FLOOR = 1e-12
-SUREST = 1e-4
+LOG_FLOOR = 1e-12
+LOGIT_CLIP = 1e-4
 
 
 def log(probabilities: np.ndarray) -> np.ndarray:
-    return np.log(np.maximum(probabilities, FLOOR))
+    return np.log(np.maximum(probabilities, LOG_FLOOR))
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
@@ -20,7 +20,7 @@ def sigmoid(logits: np.ndarray) -> np.ndarray:
 
 
 def logit(chances: np.ndarray) -> np.ndarray:
-    chances = np.clip(chances, SUREST, 1 - SUREST)
+    chances = np.clip(chances, LOGIT_CLIP, 1 - LOGIT_CLIP)
     return np.log(chances / (1 - chances))
 
 
@@ -29,15 +29,15 @@ def binary_loss(logits: np.ndarray, outcomes: np.ndarray) -> float:
 
 
 def fit_line(chances: np.ndarray, outcomes: np.ndarray) -> tuple[float, float]:
-    """Slope and intercept of a logistic regression on the log-odds, drawn a little towards no change."""
+    """Slope and intercept of a logistic regression on the log-odds, with an L2 penalty towards the identity."""
     from scipy.optimize import minimize
 
     design = np.column_stack([logit(chances), np.ones(len(chances))])
-    unchanged = np.array([1.0, 0.0])
+    identity = np.array([1.0, 0.0])
 
     def loss(line: np.ndarray) -> tuple[float, np.ndarray]:
-        logits, pull = design @ line, line - unchanged
-        return binary_loss(logits, outcomes) + pull @ pull / 2, design.T @ (sigmoid(logits) - outcomes) + pull
+        logits, shift = design @ line, line - identity
+        return binary_loss(logits, outcomes) + shift @ shift / 2, design.T @ (sigmoid(logits) - outcomes) + shift
 
-    slope, intercept = minimize(loss, unchanged, jac=True, method="L-BFGS-B").x
+    slope, intercept = minimize(loss, identity, jac=True, method="L-BFGS-B").x
     return float(slope), float(intercept)

@@ -12,8 +12,8 @@ HIDDEN = 48
 BATCH = 256
 MAX_STEPS = 2000
 MAX_EPOCHS = 25
-RATE = 0.01
-DECAY = 0.1
+LEARNING_RATE = 0.01
+WEIGHT_DECAY = 0.1
 
 
 class Network(msgspec.Struct):
@@ -61,8 +61,8 @@ def fit_network(
         gradient += penalty * weights
         momentum += 0.1 * (gradient - momentum)
         variance += 0.01 * (gradient * gradient - variance)
-        rate = RATE * (1 - step / steps) * (1 - 0.99**step) ** 0.5 / (1 - 0.9**step)
-        weights -= rate * (momentum / (np.sqrt(variance) + 1e-8) + DECAY * weights)
+        rate = LEARNING_RATE * (1 - step / steps) * (1 - 0.99**step) ** 0.5 / (1 - 0.9**step)
+        weights -= rate * (momentum / (np.sqrt(variance) + 1e-8) + WEIGHT_DECAY * weights)
 
     scaled = first[:-1] / spread[:, None]
     return Network(np.vstack([scaled, first[-1] - centre @ scaled]).round(7), second.astype(np.float64).round(7))

@@ -1,6 +1,6 @@
-"""The router: pairs walk through the stages until a rule stops them.
+"""The router: pairs pass through the stages until a rule stops them.
 
-Tuning, evaluation and labelling all use ``RouteState``. They differ only in where the views come from.
+Tuning, evaluation and labelling all use ``RouteState``. They differ only in where the predictions come from.
 """
 
 from collections.abc import Callable
@@ -19,13 +19,13 @@ StagePath = tuple[int, ...]
 """The stages that have scored a pair, in order."""
 
 
-def seen_of(mask: int) -> StagePath:
+def path_of(mask: int) -> StagePath:
     return tuple(stage for stage in range(VOTE + 1) if mask >> stage & 1)
 
 
 @dataclass
 class Prediction:
-    """What is believed about some pairs. ``gains`` is the accuracy expected from also running further stages."""
+    """A grade and a confidence for each pair. ``gains`` is the accuracy that further stages are expected to add."""
 
     grade: np.ndarray
     confidence: np.ndarray
@@ -37,7 +37,7 @@ class Prediction:
         )
 
 
-class Thresholds(msgspec.Struct, tag="thresholds", frozen=True):
+class Thresholds(msgspec.Struct, tag="thresholds", frozen=True, omit_defaults=True):
     """The paper's rule: each stage on ``path`` answers when its confidence exceeds its τ; then comes the vote."""
 
     path: StagePath
@@ -47,20 +47,20 @@ class Thresholds(msgspec.Struct, tag="thresholds", frozen=True):
     def alone(cls, stage: int) -> "Thresholds":
         return cls((stage,), (-1.0,))
 
-    def next_stage(self, seen: StagePath, view: Prediction) -> np.ndarray:
-        position = len(seen) - 1
-        return np.where(view.confidence > self.tau[position], STOP, (*self.path, VOTE)[position + 1])
+    def next_stage(self, so_far: StagePath, prediction: Prediction) -> np.ndarray:
+        position = len(so_far) - 1
+        return np.where(prediction.confidence > self.tau[position], STOP, (*self.path, VOTE)[position + 1])
 
 
-class Prices(msgspec.Struct, tag="prices", frozen=True):
-    """Go on towards the stages whose expected gain in accuracy most exceeds their ``prices``, if any does."""
+class Prices(msgspec.Struct, tag="prices", frozen=True, omit_defaults=True):
+    """Go on to the stages whose expected gain most exceeds their ``prices``, both in accuracy. Stop if none does."""
 
     path: StagePath
     prices: tuple[float, ...]
 
-    def next_stage(self, seen: StagePath, view: Prediction) -> np.ndarray:
-        best, choice = np.zeros(len(view.grade)), np.full(len(view.grade), STOP)
-        for more, gain in view.gains.items():
+    def next_stage(self, so_far: StagePath, prediction: Prediction) -> np.ndarray:
+        best, choice = np.zeros(len(prediction.grade)), np.full(len(prediction.grade), STOP)
+        for more, gain in prediction.gains.items():
             if set(more) <= set(self.path):
                 profit = gain - sum(self.prices[stage] for stage in more)
                 choice[profit > best] = more[0]
@@ -69,16 +69,16 @@ class Prices(msgspec.Struct, tag="prices", frozen=True):
 
 
 Rule = Thresholds | Prices
-Look = Callable[[StagePath, np.ndarray], Prediction]
+Predictor = Callable[[StagePath, np.ndarray], Prediction]
 
 
 class RouteState:
-    """The state of some pairs under a rule. ``stage`` is who answered, and ``seen`` a bit mask of who scored."""
+    """Where each pair is: ``stage`` answered last, ``scored_by`` is a bit mask of stages, and ``next`` is due."""
 
     def __init__(self, rule: Rule, rows: int) -> None:
         self.rule = rule
         self.next = np.full(rows, rule.path[0], np.int8)
-        self.seen = np.zeros(rows, np.int64)
+        self.scored_by = np.zeros(rows, np.int64)
         self.stage = np.full(rows, STOP, np.int8)
         self.grade = np.full(rows, -1, np.int64)
         self.confidence = np.full(rows, np.nan)
@@ -86,28 +86,32 @@ class RouteState:
     def waiting(self, stage: int) -> np.ndarray:
         return np.flatnonzero(self.next == stage)
 
-    def advance(self, stage: int, look: Look) -> None:
+    def advance(self, stage: int, predict: Predictor) -> None:
+        """Answer the pairs that wait for a stage, and let the rule say where each goes next."""
         waiting = self.waiting(stage)
-        before = self.seen[waiting]
+        before = self.scored_by[waiting]
         for mask in np.flatnonzero(np.bincount(before)):
-            rows, seen = waiting[before == mask], (*seen_of(int(mask)), stage)
-            view = look(seen, rows)
-            self.grade[rows], self.confidence[rows] = view.grade, view.confidence
-            self.next[rows] = STOP if stage == VOTE else self.rule.next_stage(seen, view)
-        self.seen[waiting], self.stage[waiting] = before | 1 << stage, stage
+            rows, path = waiting[before == mask], (*path_of(int(mask)), stage)
+            prediction = predict(path, rows)
+            self.grade[rows], self.confidence[rows] = prediction.grade, prediction.confidence
+            self.next[rows] = STOP if stage == VOTE else self.rule.next_stage(path, prediction)
+        self.scored_by[waiting], self.stage[waiting] = before | 1 << stage, stage
 
     def abandon(self, rows: np.ndarray, stage: int) -> None:
         """Leave ungraded the rows that a stage failed to score."""
         self.next[rows], self.stage[rows], self.grade[rows], self.confidence[rows] = STOP, stage, -1, np.nan
 
-    def run(self, look: Look) -> "RouteState":
+    def run(self, predict: Predictor) -> "RouteState":
         for stage in (*self.rule.path, VOTE):
-            self.advance(stage, look)
+            self.advance(stage, predict)
         return self
 
     def reached(self, stage: int) -> np.ndarray:
-        return self.seen >> stage & 1
+        return self.scored_by >> stage & 1
 
     def cost(self, costs: np.ndarray) -> np.ndarray:
         """Each pair's cost: the sum over the stages that scored it."""
         return np.array([self.reached(stage) * float(costs[stage]) for stage in self.rule.path]).sum(0)
+
+    def mean_cost(self, costs: np.ndarray) -> float:
+        return float(self.cost(costs).mean())

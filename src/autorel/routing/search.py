@@ -1,7 +1,7 @@
-"""Searches propose rules along the front of cost against accuracy. Choosing among them is not their job."""
+"""Searches propose rules along the Pareto front of cost against accuracy. ``tuning`` chooses among them."""
 
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -10,46 +10,52 @@ from autorel.routing.crossfit import Predictions
 from autorel.routing.router import VOTE, Prices, Rule, StagePath, Thresholds
 
 GRID_CELLS = 2**21
-MAX_EDGES = 1024
+MAX_THRESHOLDS = 1024
 FRONT_POINTS = 100
 PRICE_STEPS = 90
-RARELY = 0.002
+MIN_REACH = 0.002
 """A stage that fewer pairs than this reach is left out, so that it need not be loaded."""
+
+
+class Measured(NamedTuple):
+    rule: Rule
+    cost: float
+    accuracy: float
 
 
 @dataclass(frozen=True)
 class Problem:
-    """``truth`` is each row's (grades,) reward for an answer: its label one-hot, or a fused belief.
+    """What to search. ``truth``, of shape (rows, grades), is the chance that each grade is a row's label.
 
-    With a ``goal`` or a ``budget``, the one best rule matters; with neither, the whole front does.
+    ``priced`` asks for ``Prices``, not ``Thresholds``. An accuracy ``goal`` or a cost ``budget`` focuses the search.
     """
 
-    views: Predictions
+    predictions: Predictions
     truth: np.ndarray
     priced: bool
     goal: float | None = None
     budget: float | None = None
-    idle: StagePath = ()
+    useless: StagePath = ()
     """Stages that add nothing to the cheaper ones, so that no pair goes on to them."""
 
     def path_from(self, first: int) -> StagePath:
-        return (first, *(stage for stage in self.views.sample.stages[first + 1 :] if stage not in self.idle))
+        return (first, *(stage for stage in self.predictions.sample.stages[first + 1 :] if stage not in self.useless))
 
     def reward(self, grades: np.ndarray) -> np.ndarray:
         return self.truth[np.arange(len(grades)), grades]
 
-    def measure(self, rule: Rule) -> tuple[Rule, float, float]:
+    def measure(self, rule: Rule) -> Measured:
         """The rule without the stages that it hardly uses, with its cost and accuracy."""
-        walk = self.views.walk(rule)
-        used = tuple(stage for stage in rule.path if walk.reached(stage).mean() >= RARELY)
+        state = self.predictions.route(rule)
+        used = tuple(stage for stage in rule.path if state.reached(stage).mean() >= MIN_REACH)
         if isinstance(rule, Prices) and used != rule.path:
             return self.measure(Prices(used, rule.prices))
-        return rule, float(walk.cost(self.views.sample.costs).mean()), float(self.reward(walk.grade).mean())
+        return Measured(rule, state.mean_cost(self.predictions.sample.costs), float(self.reward(state.grade).mean()))
 
     def front(self, costs: np.ndarray, accuracies: np.ndarray) -> np.ndarray:
-        """The indices of evenly spread points that no other beats, and of the best for the goal, dearest first."""
+        """Indices of Pareto-optimal points, dearest first: an even spread, plus the best for the goal or budget."""
         order = np.lexsort((-accuracies, costs))
-        order = order[np.r_[True, np.diff(np.maximum.accumulate(accuracies[order])) > 0]]
+        order = order[np.r_[True, np.diff(np.maximum.accumulate(accuracies[order])) > 0]]  # Better than all cheaper.
         costs, accuracies = costs[order], accuracies[order]
         budgets = np.geomspace(max(costs[0], costs[-1] * 1e-6, 1e-300), max(costs[-1], 1e-300), FRONT_POINTS)
         kept = {0, len(order) - 1, *(np.searchsorted(costs, budgets, "right") - 1)}
@@ -59,7 +65,7 @@ class Problem:
             kept.add(int(np.searchsorted(costs, self.budget, "right") - 1))
         return order[sorted((index for index in kept if 0 <= index < len(order)), reverse=True)]
 
-    def front_of(self, measured: list[tuple[Rule, float, float]]) -> list[Rule]:
+    def front_of(self, measured: list[Measured]) -> list[Rule]:
         rules, costs, accuracies = zip(*measured, strict=True)
         return [rules[index] for index in self.front(np.array(costs), np.array(accuracies))]
 
@@ -76,69 +82,77 @@ class Fixed:
     tau: list[float]
 
     def rule(self, stages: tuple[int, ...]) -> Thresholds:
-        tau = self.tau
-        if not isinstance(tau, list) or len(tau) != len(stages) or not all(_is_fraction(value) for value in tau):
+        if len(self.tau) != len(stages):
             example = ",".join(["0.9"] * len(stages))
             raise AutorelError(f"thresholds=fixed needs a τ from 0 to 1 for each stage: thresholds.tau=[{example}].")
-        return Thresholds(stages, tuple(map(float, tau)))
-
-
-def _is_fraction(value: object) -> bool:
-    return isinstance(value, int | float) and 0 <= value <= 1
+        return Thresholds(stages, tuple(map(float, self.tau)))
 
 
 class Sweep:
-    """Every combination of thresholds on a grid at once, or one price of accuracy from dear to free."""
+    """An exhaustive search on a grid."""
 
     def propose(self, problem: Problem) -> list[Rule]:
-        return self._prices(problem) if problem.priced else self._thresholds(problem)
-
-    def _prices(self, problem: Problem) -> list[Rule]:
-        sample = problem.views.sample
-        relative = sample.costs / max(sample.costs.max(), 1e-300)
-        rates = [0, *np.geomspace(1e-4, 1 / relative[1:][relative[1:] > 0].min(initial=1), PRICE_STEPS)]
-        measured = []
-        for first in sample.stages:
-            for rate in rates:
-                measured.append(problem.measure(Prices(problem.path_from(first), tuple((rate * relative).tolist()))))
-                if len(measured[-1][0].path) == 1:  # No pair goes on, and none will at a higher price.
-                    break
-        return problem.front_of(measured)
-
-    def _thresholds(self, problem: Problem) -> list[Rule]:
-        """A pair gains one more stage's cost and answer wherever it fails all thresholds so far: a cumulative sum."""
-        stages, costs = problem.views.sample.stages, problem.views.sample.costs
-        views = [problem.views.after((*stages, VOTE)[: depth + 1]) for depth in range(len(stages) + 1)]
-        rewards = [problem.reward(view.grade) for view in views]
-        size = int(min(MAX_EDGES, GRID_CELLS ** (1 / len(stages))))
-        edges = [_edges(view.confidence, size) for view in views[:-1]]
-        first_failed = [np.searchsorted(edge, view.confidence) for edge, view in zip(edges, views, strict=False)]
-        accuracy, cost = np.array(rewards[0].mean()), np.array(float(costs[0]))
-        for depth in range(1, len(stages) + 1):
-            shape = [len(edge) for edge in edges[:depth]]
-            cells = np.ravel_multi_index(first_failed[:depth], shape)
-            accuracy = accuracy[..., None] + _mean_over_failed(cells, shape, rewards[depth] - rewards[depth - 1])
-            if depth < len(stages):
-                cost = cost[..., None] + _mean_over_failed(cells, shape, np.full(len(cells), float(costs[depth])))
-        last = accuracy.argmax(-1).ravel()  # The last threshold costs nothing.
-        rules: list[Rule] = []
-        for cell in problem.front(cost.ravel(), accuracy.max(-1).ravel()):
-            places = (*np.unravel_index(cell, cost.shape), last[cell])
-            rules.append(Thresholds(stages, tuple(float(e[p]) for e, p in zip(edges, places, strict=True))))
-        return rules
+        return _sweep_prices(problem) if problem.priced else _sweep_thresholds(problem)
 
 
-def _edges(confidence: np.ndarray, size: int) -> np.ndarray:
-    """Thresholds that pass every pair, none, and each distinct confidence (or as many quantiles as fit)."""
+def _sweep_prices(problem: Problem) -> list[Rule]:
+    """From each first stage, sweep the Lagrange multiplier that trades accuracy for cost."""
+    sample = problem.predictions.sample
+    costs = sample.costs / max(sample.costs.max(), 1e-300)
+    cheapest_later = costs[1:][costs[1:] > 0].min(initial=1)
+    multipliers = [0, *np.geomspace(1e-4, 1 / cheapest_later, PRICE_STEPS)]
+    measured = []
+    for first in sample.stages:
+        for multiplier in multipliers:
+            measured.append(problem.measure(Prices(problem.path_from(first), tuple((multiplier * costs).tolist()))))
+            if len(measured[-1].rule.path) == 1:  # No pair goes on, and none will at a higher price.
+                break
+    return problem.front_of(measured)
+
+
+def _sweep_thresholds(problem: Problem) -> list[Rule]:
+    """Measure every combination of thresholds at once, in arrays with one axis for each stage's threshold.
+
+    Start from the first stage alone. The pairs that a stage passes on add the next stage's cost, and swap their
+    answer for the next one. Each round of the loop adds both changes, and the axis of that stage's threshold.
+    """
+    stages, costs = problem.predictions.sample.stages, problem.predictions.sample.costs
+    steps = (*stages, VOTE)
+    predictions = [problem.predictions.after(steps[: step + 1]) for step in range(len(steps))]
+    rewards = [problem.reward(prediction.grade) for prediction in predictions]
+    size = int(min(MAX_THRESHOLDS, GRID_CELLS ** (1 / len(stages))))
+    grids = [_grid(predictions[stage].confidence, size) for stage in stages]
+    # For each stage and pair, the index of the lowest threshold at which the stage passes the pair on.
+    passed_from = [np.searchsorted(grids[stage], predictions[stage].confidence) for stage in stages]
+
+    accuracy, cost = np.array(rewards[0].mean()), np.array(float(costs[0]))
+    for stage in stages:
+        shape = [len(grid) for grid in grids[: stage + 1]]
+        cells = np.ravel_multi_index(passed_from[: stage + 1], shape)
+        accuracy = accuracy[..., None] + _mean_if_passed_on(cells, shape, rewards[stage + 1] - rewards[stage])
+        if stage != stages[-1]:
+            cost = cost[..., None] + _mean_if_passed_on(cells, shape, np.full(len(cells), float(costs[stage + 1])))
+
+    best_last = accuracy.argmax(-1).ravel()  # The vote is free, so the last threshold is simply the most accurate.
+    rules: list[Rule] = []
+    for cell in problem.front(cost.ravel(), accuracy.max(-1).ravel()):
+        indices = (*np.unravel_index(cell, cost.shape), best_last[cell])
+        rules.append(Thresholds(stages, tuple(float(grids[stage][indices[stage]]) for stage in stages)))
+    return rules
+
+
+def _grid(confidence: np.ndarray, size: int) -> np.ndarray:
+    """The thresholds to try: -1 (always answer), 1 (never), and each confidence, or as many quantiles as fit."""
     values = np.unique(confidence)
     if len(values) > size - 2:
         values = np.quantile(confidence, np.linspace(0, 1, size)[1:-1], method="lower")
     return np.unique(np.r_[-1, values, 1])
 
 
-def _mean_over_failed(cells: np.ndarray, shape: list[int], values: np.ndarray) -> np.ndarray:
+def _mean_if_passed_on(cells: np.ndarray, shape: list[int], values: np.ndarray) -> np.ndarray:
+    """For each combination of thresholds, the mean of ``values``, with 0 for the pairs that have already stopped."""
     totals = np.bincount(cells, values, int(np.prod(shape))).reshape(shape)
-    for axis in range(len(shape)):
+    for axis in range(len(shape)):  # A pair that one threshold passes on is passed on by all higher ones.
         totals = totals.cumsum(axis)
     return totals / len(cells)
 
@@ -155,7 +169,7 @@ class Optuna:
         import optuna
 
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        stages = problem.views.sample.stages
+        stages = problem.predictions.sample.stages
         measured = []
 
         def suggest(trial: optuna.Trial) -> Rule:
@@ -163,9 +177,9 @@ class Optuna:
                 first = trial.suggest_int("first", 0, stages[-1])
                 prices = [trial.suggest_float(f"price{stage}", 1e-5, 1, log=True) for stage in stages[1:]]
                 return Prices(problem.path_from(first), (0.0, *prices))
-            # Searched as the share of pairs that fail, which is even where confidences bunch near 1.
+            # Confidences bunch near 1, so search the share of pairs passed on and predict its threshold up.
             shares = [trial.suggest_float(f"share{stage}", 0, 1) for stage in stages]
-            tau = [values[round(share * (len(values) - 1))] for share, values in zip(shares, ladders, strict=True)]
+            tau = [values[round(share * (len(values) - 1))] for share, values in zip(shares, ranked, strict=True)]
             return Thresholds(stages, tuple(map(float, tau)))
 
         def objective(trial: optuna.Trial) -> float | tuple[float, float]:
@@ -180,7 +194,7 @@ class Optuna:
                 return -accuracy
             return cost, -accuracy
 
-        ladders = [np.r_[-1, np.sort(problem.views.after(stages[: stage + 1]).confidence)] for stage in stages]
+        ranked = [np.r_[-1, np.sort(problem.predictions.after(stages[: stage + 1]).confidence)] for stage in stages]
         objectives = 2 if problem.goal is None and problem.budget is None else 1
         sampler = optuna.samplers.TPESampler(seed=self.seed)
         study = optuna.create_study(directions=["minimize"] * objectives, sampler=sampler)

@@ -48,18 +48,18 @@ def majority_accuracy(labels: np.ndarray) -> float:
     return float(np.bincount(labels).max() / len(labels))
 
 
-def measure_skill(views: Predictions, rule: Rule, corrects_exits: bool) -> Skill:
-    """Score the probabilities that ``rule`` would serve, each from a judge and exits fitted without its query.
+def measure_skill(predictions: Predictions, rule: Rule, corrects_exits: bool) -> Skill:
+    """Score the probabilities that ``rule`` would serve, each from a combiner and exits fitted without its query.
 
     Each query counts once, whatever its size, so that one very large query cannot hide the skill on all the others.
     """
-    sample, walk = views.sample, views.walk(rule)
+    sample, state = predictions.sample, predictions.route(rule)
     labels, grades = sample.labels, sample.probabilities.shape[2]
     predicted = np.empty(len(labels))
-    for judge, rows in views.judges:
+    for combiner, rows in predictions.folds:
         others = np.ones(len(labels), bool)
         others[rows] = False
-        policy = Policy(judge, rule, fit_exits(walk, labels, others) if corrects_exits else {})
+        policy = Policy(combiner, rule, fit_exits(state, labels, others) if corrects_exits else {})
         distributions = policy.routed(sample.probabilities[:, rows]).distributions(grades)
         predicted[rows] = distributions[np.arange(len(rows)), labels[rows]]
 

@@ -1,4 +1,9 @@
-"""Choosing the policy that meets a target, from calibration rows alone."""
+"""Choosing the policy that meets a target, from calibration rows alone.
+
+There are three kinds of candidate: a single stage, the paper's recipe and fusion. A search proposes each kind's rules,
+and cross-validation measures them. A guarantee follows Learn then Test: rules are tested in an order that does not
+use the tested rows' own labels, and the first failure ends the sequence, so a sequence spends its risk only once.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -27,11 +32,12 @@ RISK_SHARES = {"single": 0.1, "paper": 0.1, "fused": 0.8}
 QUERIES_TO_SHARE_RISK = 250
 """With fewer effective queries the kinds cannot be told apart, and sharing the risk would only weaken each test."""
 SAME_COST = 1.03
+"""Costs within this ratio count as equal, and the simpler kind wins."""
 FRONTIER_POINTS = 30
 
 
 class Tuned(msgspec.Struct):
-    """The chosen policy, with its cross-validated accuracy and cost, and other rules for the same judge."""
+    """The chosen policy, with its cross-validated accuracy and cost, and other rules for the same combiner."""
 
     policy: Policy
     kind: str
@@ -42,29 +48,31 @@ class Tuned(msgspec.Struct):
     note: str = ""
 
 
-class Family:
-    """One kind of judge, cross-fitted for judging rules and fitted on all rows for use."""
+class Fits:
+    """One kind of combiner, fitted on demand: in folds to measure rules, and on all rows to be served."""
 
     def __init__(self, sample: Sample, fit: Callable[[Sample], Combiner]) -> None:
         self.sample, self._fit = sample, fit
 
     @cached_property
-    def views(self) -> Predictions:
+    def held_out(self) -> Predictions:
         return Predictions.cross_fitted(self.sample, self._fit)
 
     @cached_property
-    def judge(self) -> Combiner:
+    def combiner(self) -> Combiner:
         return self._fit(self.sample)
 
     @cached_property
     def served(self) -> Predictions:
-        return Predictions.of(self.sample, self.judge)
+        return Predictions.of(self.sample, self.combiner)
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A rule with its cross-validated cost, and whether it is right on each calibration row."""
+
     kind: str
-    family: Family
+    fits: Fits
     rule: Rule
     cost: float
     right: np.ndarray
@@ -72,11 +80,11 @@ class Candidate:
 
     @cached_property
     def skill(self) -> Skill:
-        return measure_skill(self.family.views, self.rule, self.corrects_exits)
+        return measure_skill(self.fits.held_out, self.rule, self.corrects_exits)
 
 
 class Tuner:
-    """Fits the judges once, and then chooses a policy for any target.
+    """Fits the combiners once, and then chooses a policy for any target.
 
     With no ``calibrator``, the paper's recipe takes per-class isotonic, a stage alone takes Platt scaling,
     and a fusion needs none.
@@ -89,13 +97,13 @@ class Tuner:
         self._proposed: dict[str, list[Rule]] = {}
         self.corrects_exits = not isinstance(calibrator, Uncalibrated)
 
-        def separate(default: Calibrator) -> Family:
-            return Family(sample, lambda rows: Separate.fit(rows.probabilities, rows.labels, calibrator or default))
+        def separate(default: Calibrator) -> Fits:
+            return Fits(sample, lambda rows: Separate.fit(rows.probabilities, rows.labels, calibrator or default))
 
         sets: list[StagePath] = stage_sets(len(sample.stages)) if router == "fused" else [sample.stages]
         final = calibrator or Uncalibrated()
-        fused = Family(sample, lambda rows: Fused.fit(rows.probabilities, rows.labels, rows.groups, final, sets, seed))
-        self.families = {"single": separate(Platt()), "paper": separate(PerClassIsotonic()), "fused": fused}
+        fused = Fits(sample, lambda rows: Fused.fit(rows.probabilities, rows.labels, rows.groups, final, sets, seed))
+        self.fits = {"single": separate(Platt()), "paper": separate(PerClassIsotonic()), "fused": fused}
 
     def tune(self, target: Target) -> Tuned:
         with threadpool_limits(1):  # The matrices are too small to share.
@@ -110,19 +118,18 @@ class Tuner:
         sample = self.sample
         assert not isinstance(self.search, Fixed)
         point_estimate = target is not None and target.risk is None
+        # A guarantee must not order rules by the labels that test them, so it takes the fusion's distribution instead.
         by_labels = kind != "fused" and (point_estimate or target is None)
-        # Under a guarantee, a row's own label must play no part in the order in which it tests rules.
-        truth = np.eye(sample.probabilities.shape[2])[sample.labels] if by_labels else self._beliefs
-        problem = Problem(
-            self.families[kind].views, truth, priced=kind == "fused", idle=self._idle if kind == "fused" else ()
-        )
+        truth = np.eye(sample.probabilities.shape[2])[sample.labels] if by_labels else self._fused_distribution
+        priced = kind == "fused"
+        problem = Problem(self.fits[kind].held_out, truth, priced, useless=self._useless_stages if priced else ())
         if kind == "single":
             alone = [problem.measure(Thresholds.alone(stage)) for stage in sample.stages]
-            return [rule for rule, _, _ in sorted(alone, key=lambda measured: -measured[2])]
+            return [measured.rule for measured in sorted(alone, key=lambda measured: -measured.accuracy)]
         if target is not None and point_estimate:
             goal = target.accuracy
             if target.drop is not None:
-                goal = problem.measure(Thresholds.alone(sample.best_stage))[2] - target.drop
+                goal = problem.measure(Thresholds.alone(sample.best_stage)).accuracy - target.drop
             problem = replace(problem, goal=goal, budget=target.cost)
         self._proposed[kind] = self.search.propose(problem)
         return list(self._proposed[kind])
@@ -132,51 +139,51 @@ class Tuner:
         return {"paper": 1.0} if self.router == "paper" or scarce else RISK_SHARES
 
     @cached_property
-    def _idle(self) -> StagePath:
-        """The stages that do not clearly raise the cross-validated likelihood. A fusion always hopes that they will."""
-        sample, views = self.sample, self.families["fused"].views
+    def _useless_stages(self) -> StagePath:
+        """Stages whose gain in cross-validated log-likelihood is under one standard error."""
+        sample, predictions = self.sample, self.fits["fused"].held_out
         labelled = np.arange(len(sample.labels)), sample.labels
-        fits = [log(views.distribution(sample.stages[: stage + 1])[labelled]) for stage in sample.stages]
-        gains = [clustered_mean(after - before, sample.groups) for before, after in pairwise(fits)]
+        likelihoods = [log(predictions.distribution(sample.stages[: stage + 1])[labelled]) for stage in sample.stages]
+        gains = [clustered_mean(after - before, sample.groups) for before, after in pairwise(likelihoods)]
         return tuple(stage for stage, (gain, error) in enumerate(gains, 1) if gain <= error)
 
     @cached_property
-    def _beliefs(self) -> np.ndarray:
-        return self.families["fused"].views.distribution(self.sample.stages)
+    def _fused_distribution(self) -> np.ndarray:
+        return self.fits["fused"].held_out.distribution(self.sample.stages)
 
     def _candidate(self, kind: str, rule: Rule) -> Candidate:
-        family = self.families[kind]
-        walk = family.views.walk(rule)
-        cost = float(walk.cost(self.sample.costs).mean())
+        fits = self.fits[kind]
+        state = fits.held_out.route(rule)
+        cost = state.mean_cost(self.sample.costs)
         # A stage alone is calibrated on the very pairs that it answers. Correcting it again only fits noise.
         corrects_exits = self.corrects_exits and kind != "single"
-        return Candidate(kind, family, rule, cost, walk.grade == self.sample.labels, corrects_exits)
+        return Candidate(kind, fits, rule, cost, state.grade == self.sample.labels, corrects_exits)
 
     def _tuned(self, chosen: Candidate, note: str = "") -> Tuned:
-        family = chosen.family
-        exits = fit_exits(family.views.walk(chosen.rule), self.sample.labels) if chosen.corrects_exits else {}
-        policy = Policy(family.judge, chosen.rule, exits)
+        fits = chosen.fits
+        exits = fit_exits(fits.held_out.route(chosen.rule), self.sample.labels) if chosen.corrects_exits else {}
+        policy = Policy(fits.combiner, chosen.rule, exits)
         others = [] if chosen.kind == "single" else self._proposed.get(chosen.kind, [])
         frontier = others[:: max(1, len(others) // FRONTIER_POINTS)]
-        accuracy, cost = float(chosen.right.mean()), family.served.cost(chosen.rule)
+        accuracy, cost = float(chosen.right.mean()), fits.served.cost(chosen.rule)
         return Tuned(policy, chosen.kind, accuracy, cost, frontier, chosen.skill, note)
 
     @cached_property
-    def _reference(self) -> Candidate:
+    def _best_stage(self) -> Candidate:
         return self._candidate("single", Thresholds.alone(self.sample.best_stage))
 
     def _bound(self, candidate: Candidate, target: Target, share: float) -> Bound:
         """A lower bound on the accuracy, or for ``max_drop`` on the lead over the best stage."""
-        values = candidate.right if target.drop is None else 1.0 * candidate.right - self._reference.right
+        values = candidate.right if target.drop is None else 1.0 * candidate.right - self._best_stage.right
         return lower_bound(values, self.sample.groups, target.risk and target.risk * share)
 
     def _test(self, kind: str, rules: list[Rule], target: Target, share: float) -> tuple[list[Candidate], list[Bound]]:
-        """The candidates that meet the target, and the bounds of those that fail. A guarantee ends at the first."""
+        """The candidates that meet the target, and the bounds of the others. A guarantee stops at a failure."""
         passed, failed = [], []
         for rule in rules:
             candidate = self._candidate(kind, rule)
             bound = self._bound(candidate, target, share)
-            if bound.low >= target.goal - ROUNDING or (target.drop is not None and rule == self._reference.rule):
+            if bound.low >= target.goal - ROUNDING or (target.drop is not None and rule == self._best_stage.rule):
                 passed.append(candidate)
                 continue
             failed.append(bound)
@@ -185,45 +192,47 @@ class Tuner:
         return passed, failed
 
     def _cheapest(self, target: Target) -> Tuned:
-        tests = [self._test(kind, self.rules(kind, target), target, s) for kind, s in self._kinds(target).items()]
-        passed = [candidate for candidates, _ in tests for candidate in candidates]
+        """The cheapest candidate that meets an accuracy target."""
+        passed, failed = [], []
+        for kind, share in self._kinds(target).items():
+            candidates, bounds = self._test(kind, self.rules(kind, target), target, share)
+            passed += candidates
+            failed += bounds
         if target.drop is None and not passed:
-            raise AutorelError(_refusal(target, max((b for _, bounds in tests for b in bounds), key=lambda b: b.low)))
+            raise AutorelError(_refusal(target, max(failed, key=lambda bound: bound.low)))
         if target.drop is not None and (self.router == "fused" or not passed):
-            passed.append(self._reference)
+            passed.append(self._best_stage)  # The best stage has no drop against itself.
         chosen = _simplest_of_cheapest(passed)
         if self.router == "fused":
-            passed += self._stages_as_cheap(chosen, target)
-            chosen = _simplest_of_cheapest(passed)
-        if not chosen.skill.is_clear:  # It would be refused, so take a dearer stage that would not be.
-            stages = (
-                self._test("single", self.rules("single", target), target, 1.0)[0] if self.router == "fused" else []
-            )
-            chosen = min((c for c in stages if c.skill.is_clear), key=lambda c: c.cost, default=chosen)
-        return self._tuned(chosen, self._what_more_would_buy(chosen, target))
+            chosen = _simplest_of_cheapest(passed + self._stages_as_cheap(chosen, target))
+            if not chosen.skill.is_clear:  # It would be refused, so prefer a dearer stage that has skill.
+                stages, _ = self._test("single", self.rules("single", target), target, 1.0)
+                chosen = min((c for c in stages if c.skill.is_clear), key=lambda c: c.cost, default=chosen)
+        return self._tuned(chosen, self._more_queries_note(chosen, target))
 
     def _stages_as_cheap(self, chosen: Candidate, target: Target) -> list[Candidate]:
         """The stages that cost no more than ``chosen`` and meet the target alone, as they would in a line-up of one.
 
         They continue the sequence that ``chosen`` passed, so each is tested at the whole risk.
         """
-        limit = max(chosen.cost, chosen.family.served.cost(chosen.rule)) * SAME_COST
+        limit = max(chosen.cost, chosen.fits.served.cost(chosen.rule)) * SAME_COST
         rules = [rule for rule in self.rules("single", target) if self.sample.costs[rule.path[0]] <= limit]
         return self._test("single", rules, target, 1.0)[0]
 
-    def _what_more_would_buy(self, chosen: Candidate, target: Target) -> str:
-        """Where the guarantee ends at one stage though a cheaper cascade looks as good, say what it would take."""
+    def _more_queries_note(self, chosen: Candidate, target: Target) -> str:
+        """If only a single stage can be certified, say how many more queries would certify a cheaper cascade."""
         if target.risk is None or chosen.kind != "single":
             return ""
-        hopes, (kind, share) = [], [*self._kinds(target).items()][-1]
+        kind, share = [*self._kinds(target).items()][-1]  # The kind with most of the risk.
+        options = []
         for rule in self._proposed[kind]:
             candidate = self._candidate(kind, rule)
             more = self._bound(candidate, target, share).more_queries(target.goal)
             if more and candidate.cost < chosen.cost * 0.8:
-                hopes.append((more, candidate.cost))
-        if not hopes:
+                options.append((more, candidate.cost))
+        if not options:
             return ""
-        more, cost = min(hopes)
+        more, cost = min(options)
         return (
             f"A cascade that costs {1 - cost / chosen.cost:.0%} less meets the target on these rows, but cannot be "
             f"certified. That would take about {more:,} more labelled calibration queries; "
@@ -231,21 +240,22 @@ class Tuner:
         )
 
     def _most_accurate(self, target: Target, budget: float) -> Tuned:
+        """The simplest kind whose best rule within the budget is within a standard error of the most accurate."""
         best = []
         for kind in self._kinds(target):
-            served = self.families[kind].served
+            served = self.fits[kind].served
             rules = self.rules(kind, target)
-            rules += [_spending(served, rule, budget) for rule in _straddling(served, rules, budget)]
+            rules += _using_whole_budget(served, rules, budget)
             within = [self._candidate(kind, rule) for rule in rules if served.cost(rule) <= budget * (1 + ROUNDING)]
             if within:
-                # A fusion's front is smooth, and picking its best by these rows' labels would chase their noise.
+                # A fusion's accuracy rises smoothly with cost, so take the dearest: the labels would only add noise.
                 smooth = kind == "fused"
                 best.append(max(within, key=lambda c: (c.cost if smooth else c.right.sum(), -c.cost)))
         if not best:
             least = self.sample.costs.min() if self.router == "fused" else self.sample.costs[0]
-            raise AutorelError(f"target.cost={budget:g} is out of reach. The least that can be had is {least:.4g}.")
+            raise AutorelError(f"target.cost={budget:g} is out of reach. The lowest possible cost is {least:.4g}.")
         top = max(best, key=lambda candidate: candidate.right.sum())
-        for candidate in best:  # The simplest that cannot be told apart from the best.
+        for candidate in best:
             shortfall, error = clustered_mean(1.0 * top.right - candidate.right, self.sample.groups)
             if shortfall <= error and (candidate.skill.is_clear or not top.skill.is_clear):
                 return self._tuned(candidate)
@@ -257,14 +267,12 @@ def _simplest_of_cheapest(candidates: list[Candidate]) -> Candidate:
     return min((c for c in candidates if c.cost <= limit), key=lambda c: (kinds.index(c.kind), c.cost))
 
 
-def _straddling(views: Predictions, rules: list[Rule], budget: float) -> list[Prices]:
-    """The cheapest priced rule that is over the budget but starts within it."""
-    priced = [rule for rule in rules if isinstance(rule, Prices) and views.sample.costs[rule.path[0]] <= budget]
-    return [rule for rule in priced if views.cost(rule) > budget][-1:]
-
-
-def _spending(views: Predictions, rule: Prices, budget: float) -> Prices:
-    """The rule with its prices raised just enough to keep within the budget."""
+def _using_whole_budget(predictions: Predictions, rules: list[Rule], budget: float) -> list[Rule]:
+    """The cheapest priced rule over the budget, if there is one, with its prices raised by bisection until it fits."""
+    priced = [rule for rule in rules if isinstance(rule, Prices) and predictions.sample.costs[rule.path[0]] <= budget]
+    rule = next((rule for rule in reversed(priced) if predictions.cost(rule) > budget), None)
+    if rule is None:
+        return []
 
     def raised(power: float) -> Prices:
         return Prices(rule.path, tuple(max(price, 1e-9) * 2**power for price in rule.prices))
@@ -272,22 +280,22 @@ def _spending(views: Predictions, rule: Prices, budget: float) -> Prices:
     low, high = 0.0, 32.0
     for _ in range(14):
         middle = (low + high) / 2
-        low, high = (low, middle) if views.cost(raised(middle)) <= budget else (middle, high)
-    return raised(high)
+        low, high = (low, middle) if predictions.cost(raised(middle)) <= budget else (middle, high)
+    return [raised(high)]
 
 
 def _refusal(target: Target, best: Bound) -> str:
     goal, reachable = target.goal, max(np.floor(best.low * 1000) / 1000, 0)
     if target.risk is None:
-        return f"target.accuracy={goal:g} is out of reach. The best that can be had is target.accuracy={reachable:g}."
+        return f"target.accuracy={goal:g} is out of reach. The best possible is target.accuracy={reachable:g}."
     more = best.more_queries(goal)
     outlook = (
-        f"About {more:,} more labelled calibration queries would do it; target.confidence=null accepts the estimate."
+        f"About {more:,} more labelled calibration queries should certify it, or set target.confidence=null."
         if more
-        else "More calibration queries would not do it: that takes better stages."
+        else "More calibration queries would not help: the target needs better stages."
     )
     return (
         f"target.accuracy={goal:g} cannot be certified with {target.confidence:.0%} confidence on {best.queries:,} "
-        f"queries. The best that can be is target.accuracy={reachable:g}, from an estimate of {best.mean:.3f}. "
+        f"queries. The highest that can is target.accuracy={reachable:g}, where the estimate is {best.mean:.3f}. "
         + outlook
     )

@@ -29,8 +29,8 @@ class StageRef(msgspec.Struct):
 class Cascade(Document):
     """A tuned cascade.
 
-    ``rows`` names the score table that it was tuned on, ``reach`` is the share of those that each stage scores,
-    ``frontier`` has other rules for the report's curve, and ``dollars`` says if costs are $ a million pairs.
+    ``rows`` names the score table that it was tuned on, and ``reach`` is the share of them that each stage scores.
+    ``frontier`` has other rules, for the report's curve. ``dollars`` is true if costs are in dollars a million pairs.
     """
 
     grades: list[str]
@@ -54,16 +54,20 @@ class Cascade(Document):
 
     @property
     def names(self) -> list[str]:
-        return [member.name for member in self.stages]
+        return [stage.name for stage in self.stages]
 
     @property
     def costs(self) -> np.ndarray:
-        return np.array([member.cost for member in self.stages])
+        return np.array([stage.cost for stage in self.stages])
 
     @property
     def fingerprint(self) -> str:
-        """Changes whenever an answer could."""
-        stages = [(member.name, member.fingerprint, member.precision) for member in self.stages]
+        """A digest of all that the answers depend on. Unfinished jobs and review queues hold it.
+
+        It must outlive upgrades, so the structs in ``routing`` leave a field out while it has its default. Give each
+        new field a default that keeps the old behaviour, and never give one to an existing field.
+        """
+        stages = [(stage.name, stage.fingerprint, stage.precision) for stage in self.stages]
         return hashlib.sha256(documents.encode([self.grades, stages, self.routing])).hexdigest()[:16]
 
     @property
@@ -75,14 +79,12 @@ class Cascade(Document):
     @property
     def description(self) -> str:
         path = " → ".join(self.names[stage] for stage in self.routing.rule.path)
-        return {"single": f"{path} alone", "paper": f"{path}, by the paper's recipe", "fused": f"{path}, fused"}[
-            self.kind
-        ]
+        return path + {"single": " alone", "paper": ", by the paper's recipe", "fused": ", fused"}[self.kind]
 
     def price(self, cost: float) -> str:
         return f"${cost:.3g} a million pairs" if self.dollars else f"{cost:.3g} a pair"
 
-    def answered_by(self, walk: RouteState) -> np.ndarray:
-        """The name of whoever answered each pair."""
+    def answered_by(self, state: RouteState) -> np.ndarray:
+        """For each pair, the name of the stage that answered, or of the vote."""
         names = np.array([*self.names, VOTE_NAME], dtype=object)
-        return names[np.where(walk.stage == VOTE, len(self.stages), walk.stage)]
+        return names[np.where(state.stage == VOTE, len(self.stages), state.stage)]

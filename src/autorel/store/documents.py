@@ -1,6 +1,7 @@
-"""The JSON files of a work directory, with their format version."""
+"""The JSON files of a work directory, with their format version and the migrations between formats."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,43 +11,52 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from autorel.atomic import write_bytes
+from autorel.bounds import Count
 from autorel.errors import AutorelError
 from autorel.routing.calibrators import Calibrator
 from autorel.store.registry import class_name, find_calibrator
 
 FORMAT = 1
+"""Raise this when a document gains a field that an older autorel must not ignore, or when a field changes."""
+
+MIGRATIONS: dict[tuple[int, str], Callable[[dict[str, Any]], dict[str, Any]]] = {}
+"""By format and file name, the function that upgrades a file's JSON to the next format. Unchanged files need none."""
 
 T = TypeVar("T")
 
 
 class Document(msgspec.Struct, kw_only=True):
-    format: int = FORMAT
+    format: Count = FORMAT
 
 
 def encode(document: object) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(document, enc_hook=_plain), indent=1)
+    return msgspec.json.format(msgspec.json.encode(document, enc_hook=_to_json), indent=1)
 
 
 def save(document: object, path: Path) -> None:
-    if place := _not_finite(msgspec.to_builtins(document, enc_hook=_plain), "$"):
-        raise AutorelError(f"Cannot store {path}: {place} is not a finite number. The file is left as it was.")
+    if where := _not_finite(msgspec.to_builtins(document, enc_hook=_to_json), "$"):
+        raise AutorelError(f"Cannot store {path}: {where} is not a finite number. The file is left as it was.")
     write_bytes(path, encode(document))
 
 
-def _not_finite(value: Any, place: str) -> str | None:
+def _not_finite(value: Any, where: str) -> str | None:
     """Where a document has NaN or infinity, which JSON would turn into null."""
     if isinstance(value, dict | list | tuple):
         items = value.items() if isinstance(value, dict) else enumerate(value)
-        return next(filter(None, (_not_finite(item, f"{place}.{key}") for key, item in items)), None)
-    return place if isinstance(value, float) and not math.isfinite(value) else None
+        return next(filter(None, (_not_finite(item, f"{where}.{key}") for key, item in items)), None)
+    return where if isinstance(value, float) and not math.isfinite(value) else None
 
 
 def load(kind: type[T], path: Path) -> T:
+    """Read a document. One of an older format is upgraded in memory, and its file is left as it is."""
     content = path.read_bytes()
     try:
         if (version := msgspec.json.decode(content, type=Document).format) > FORMAT:
             raise AutorelError(f"{path} has format {version}, and this autorel reads up to {FORMAT}. Upgrade autorel.")
-        return msgspec.json.decode(content, type=kind, dec_hook=_revived)
+        for older in range(version, FORMAT):
+            migrate = MIGRATIONS.get((older, path.name), dict)
+            content = msgspec.json.encode(migrate(msgspec.json.decode(content)) | {"format": older + 1})
+        return msgspec.json.decode(content, type=kind, dec_hook=_from_json)
     except (msgspec.DecodeError, KeyError, RecursionError, UnicodeError) as error:
         raise damaged(path, error) from error
 
@@ -62,14 +72,14 @@ def damaged(path: Path, cause: object) -> AutorelError:
     return AutorelError(f"{path} is damaged ({cause}). Restore it from a copy, or remove it and make it again.")
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     if isinstance(value, Calibrator):
-        registered = find_calibrator(class_name(type(value)))  # Or it could be stored, but never loaded.
+        registered = find_calibrator(class_name(type(value)))  # Refuses a class that could not be loaded again.
         return {"class": class_name(registered), "state": vars(value)}
     return value.tolist()
 
 
-def _revived(kind: type, value: Any) -> Any:
+def _from_json(kind: type, value: Any) -> Any:
     if kind is not Calibrator:
         return np.array(value, dtype=np.float64)
     found = find_calibrator(value["class"])
