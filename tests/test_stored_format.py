@@ -38,7 +38,7 @@ def test_the_unfinished_job_finishes(autorel):
 
 def test_an_older_document_is_upgraded_step_by_step_and_keeps_its_fingerprint(monkeypatch):
     newer_policy = msgspec.defstruct("NewerPolicy", [("remap", bool, False)], bases=(Policy,))
-    newer = msgspec.defstruct("Newer", [("routing", newer_policy), ("steps", list[int])], bases=(Cascade,))
+    newer = msgspec.defstruct("Newer", [("routing", newer_policy), ("steps", list, [])], bases=(Cascade,))
     path, now = Path("work/cascade.json"), documents.FORMAT
     before = path.read_bytes()
     monkeypatch.setattr(documents, "FORMAT", now + 3)  # The middle step has nothing to change in this file.
