@@ -137,5 +137,5 @@ def unused_port():
 def scored(monkeypatch):
     """The number of pairs in each call to an engine."""
     counts, score = [], Backend.score
-    monkeypatch.setattr(Backend, "score", lambda self, q, t: counts.append(len(q)) or score(self, q, t))
+    monkeypatch.setattr(Backend, "score", lambda self, *pairs: counts.append(len(pairs[0])) or score(self, *pairs))
     return counts

@@ -72,3 +72,9 @@ def test_multirun_ranks_trials_and_its_command_adopts_the_best(autorel, workdir,
     trials = [Workdir(folder).stage("minilm2").info.validation["accuracy"] for folder in workdir.glob("sweeps/*")]
     autorel(*shlex.split(command)[1:])
     assert Workdir(workdir).stage("minilm2").info.validation["accuracy"] == max(trials) > min(trials)
+
+
+def test_guaranteed_trials_share_their_risk(autorel, workdir):
+    printed = autorel("cascade", "-m", f"workdir={workdir}", "thresholds=sweep", "router=paper,fused", "force=true")
+    assert {Workdir(folder).cascade().target.confidence for folder in workdir.glob("sweeps/*")} == {0.95}
+    assert "target.confidence=0.95" in printed.split("To adopt the first: ")[1]

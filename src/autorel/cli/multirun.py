@@ -11,7 +11,8 @@ from hydra.errors import HydraException
 from autorel.cli.commands import COMMANDS, run_command
 from autorel.console import format_table
 from autorel.errors import AutorelError
-from autorel.settings.values import as_typed, names_a_file, split_items
+from autorel.settings.values import as_typed, checked, names_a_file, parse_value, split_items
+from autorel.store.workdir import Workdir
 
 
 def multirun(command: str, given: Mapping[str, str]) -> None:
@@ -19,21 +20,23 @@ def multirun(command: str, given: Mapping[str, str]) -> None:
         raise AutorelError(f"--multirun works with {', '.join(able)}.")
     choices = {key: _choices(key, typed) for key, typed in given.items()}
     swept = [key for key, values in choices.items() if len(values) > 1]
+    combinations = [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
+    # Trials that all meet an accuracy target differ in cost; any others differ in accuracy.
+    by_cost = command != "train" and "target.cost" not in given and "fixed" not in given.get("thresholds", "")
+    by_cost &= not any(key.startswith(("stage", "target", "seed", "experiment", "data")) for key in swept)
+    shared_risk = _shared_risk(given, len(combinations)) if by_cost else {}
     trials, failures = [], []
-    for number, values in enumerate(combinations := list(product(*choices.values())), 1):
-        trial = dict(zip(choices, values, strict=True))
+    for number, trial in enumerate((each | shared_risk for each in combinations), 1):
         print(f"\nTrial {number} of {len(combinations)}: {' '.join(f'{key}={trial[key]}' for key in swept)}")
         try:
             trials.append((run_command(command, trial | {"trial": "true"}), trial))
         except AutorelError as error:
             print(f"Failed: {error}")
             failures.append(trial)
+            cause = error
     if not trials:
-        raise AutorelError("Every trial failed.")
+        raise AutorelError(f"Every trial failed. The last error: {cause}")
 
-    # Trials that all meet an accuracy target differ in cost; any others differ in accuracy.
-    by_cost = command != "train" and "target.cost" not in given and "fixed" not in given.get("thresholds", "")
-    by_cost &= not any(key.startswith(("stage", "target", "seed", "experiment", "data")) for key in swept)
     trials.sort(key=lambda each: (each[0]["cost"] if by_cost else 0, -each[0].get("accuracy", 0)))
     figures = list(trials[0][0])
     rows = [[*(trial[key] for key in swept), *(result.get(name, "") for name in figures)] for result, trial in trials]
@@ -42,6 +45,14 @@ def multirun(command: str, given: Mapping[str, str]) -> None:
     print(f"\nRanked by {'cost' if by_cost else 'accuracy'} on {split} rows:\n{format_table([*swept, *figures], rows)}")
     words = [f"{key}={value}" for key, value in trials[0][1].items()]
     print(f"To adopt the first: {shlex.join(['autorel', command, *words])}")
+
+
+def _shared_risk(given: Mapping[str, str], trials: int) -> dict[str, str]:
+    """Taking the cheapest of several guaranteed cascades adds up their risks, so each gets a share of it."""
+    target = Workdir.at(str(parse_value("workdir", given.get("workdir", "runs/main"), False))).state().target
+    typed = parse_value("target.confidence", given.get("target.confidence", as_typed(target.confidence)))
+    confidence = checked("target.confidence", typed, float | None)
+    return {"target.confidence": f"{1 - (1 - confidence) / trials:.6g}"} if confidence and not target.cost else {}
 
 
 def _choices(key: str, typed: str) -> list[str]:
