@@ -31,7 +31,7 @@ from autorel.routing.search import Sweep
 from autorel.routing.skill import measure_skill
 from autorel.routing.target import Target
 from autorel.routing.tuning import Tuner
-from autorel.stats import clustered_interval, ratio_interval
+from autorel.stats import clustered_interval, student_mean
 
 STAGES, COSTS = ["small", "medium", "large"], np.array([5.0, 50, 200])
 REAL_COSTS, TRUTH_CHUNK = np.array([1.0, 3, 20]), 25_000
@@ -50,6 +50,13 @@ def simulation(calibration_rows, test_rows, noise, seed):
 def measure(policy, test):
     state = policy.route(test.probabilities)
     return (state.grade == test.labels).astype(float), state.cost(test.costs), state.confidence
+
+
+def ratio_interval(top, bottom, groups):
+    """``top.sum() / bottom.sum()``, both positive, with a 90% interval that is symmetric in the ratio's logarithm."""
+    ratio = top.sum() / bottom.sum()
+    factor = np.exp(student_mean(top / top.mean() - bottom / bottom.mean(), groups).margin(0.05))
+    return ratio, ratio / factor, ratio * factor
 
 
 def cost_to_reach(points, accuracy):

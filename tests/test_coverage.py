@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from routing import guarantee_rates, simulation
+from routing import guarantee_rates, ratio_interval, simulation
 from scipy import stats
 
 from autorel.routing.crossfit import Sample
 from autorel.routing.guarantee import lower_bound
 from autorel.routing.target import Target
-from autorel.stats import clustered_interval, clustered_mean, ratio_interval
+from autorel.stats import clustered_interval, clustered_mean
 
 
 def test_five_queries_that_agree_by_chance_give_no_narrower_an_interval_than_independent_pairs():

@@ -74,7 +74,7 @@ def released_digests(stored):
 
 def test_stored_stages_are_up_to_date_even_with_a_new_recipe_field(autorel, monkeypatch, released_digests):
     newer = make_dataclass("Newer", [("smoothing", float, 0.0)], bases=(Recipe,), frozen=True)
-    monkeypatch.setattr("autorel.pipeline.train.Recipe", newer)
+    monkeypatch.setattr("autorel.stages.finetuned.Recipe", newer)
     assert autorel("fit", "workdir=work", "device=cpu", "force=true").count("is up to date") == 2
 
 

@@ -82,10 +82,3 @@ def clustered_interval(values: np.ndarray, groups: np.ndarray, level: float = 0.
     highest = max(float(np.abs(values).max()), 1.0)
     lowest = 0.0 if values.dtype == bool else -highest
     return Estimate(student.mean, max(student.mean - margin, lowest), min(student.mean + margin, highest))
-
-
-def ratio_interval(top: np.ndarray, bottom: np.ndarray, groups: np.ndarray, level: float = 0.9) -> Estimate:
-    """``top.sum() / bottom.sum()``, both positive, with an interval that is symmetric in the ratio's logarithm."""
-    ratio = float(top.sum() / bottom.sum())
-    factor = float(np.exp(student_mean(top / top.mean() - bottom / bottom.mean(), groups).margin((1 - level) / 2)))
-    return Estimate(ratio, ratio / factor, ratio * factor)

@@ -76,9 +76,9 @@ class Routing:
         state, result = self.state, np.full((len(self.state.grade), grades), np.nan)
         for mask in np.unique(state.scored_by[state.grade >= 0]):
             rows, path = np.flatnonzero((state.scored_by == mask) & (state.grade >= 0)), path_of(int(mask))
-            belief = self.policy.combiner.distribution(path, self._scores(path, rows)) + 1e-12
-            belief[np.arange(len(rows)), state.grade[rows]] = 0
-            result[rows] = belief / belief.sum(1, keepdims=True) * (1 - state.confidence[rows, None])
+            others = self.policy.combiner.distribution(path, self._scores(path, rows)) + 1e-12
+            others[np.arange(len(rows)), state.grade[rows]] = 0
+            result[rows] = others / others.sum(1, keepdims=True) * (1 - state.confidence[rows, None])
             result[rows, state.grade[rows]] = state.confidence[rows]
         return result
 

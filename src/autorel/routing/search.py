@@ -1,7 +1,7 @@
 """Searches propose rules along the Pareto front of cost against accuracy. ``tuning`` chooses among them."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -70,11 +70,6 @@ class Problem:
         return [rules[index] for index in self.front(np.array(costs), np.array(accuracies))]
 
 
-class Search(Protocol):
-    def propose(self, problem: Problem) -> list[Rule]:
-        """Rules from the dearest and most accurate to the cheapest."""
-
-
 @dataclass
 class Fixed:
     """The user's own thresholds, one for each stage."""
@@ -84,7 +79,9 @@ class Fixed:
     def rule(self, stages: tuple[int, ...]) -> Thresholds:
         if len(self.tau) != len(stages):
             example = ",".join(["0.9"] * len(stages))
-            raise AutorelError(f"thresholds=fixed needs a τ from 0 to 1 for each stage: thresholds.tau=[{example}].")
+            raise AutorelError(
+                f"thresholds=fixed needs a τ for each stage: give thresholds.tau=[{example}], or thresholds=sweep."
+            )
         return Thresholds(stages, tuple(map(float, self.tau)))
 
 
@@ -206,3 +203,7 @@ class Optuna:
         study.enqueue_trial(free if problem.priced else {f"share{stage}": 1.0 for stage in stages})
         study.optimize(objective, n_trials=max(self.trials, len(stages) + 1))
         return problem.front_of(measured)
+
+
+Search = Sweep | Optuna
+"""``propose`` gives rules from the dearest and most accurate to the cheapest."""
