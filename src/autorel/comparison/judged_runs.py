@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from autorel.comparison.cascade_labels import CascadeLabels
+from autorel.data.pairs import IDS, Pairs
 from autorel.errors import AutorelError
 from autorel.qrels.catalogue import Catalogue, product_of, query_of
 from autorel.qrels.grading import Grading
@@ -79,9 +80,10 @@ class JudgedRuns:
         """Those of the pairs that the cascade can be asked about, and its answers."""
         if not self.model or not self._depth or not len(pairs):
             return pairs[:0], None
-        queries, titles = (np.array(texts, object) for texts in self.catalogue.texts(pairs))
-        known = (queries != "") & (titles != "")
-        if not known.any():
+        ids = {name: cells.to_pylist() for name, cells in self.catalogue.columns(pairs).items() if name in IDS}
+        texts = Pairs(*self.catalogue.texts(pairs), ids)
+        known = np.flatnonzero([bool(query and title) for query, title, *_ in texts])
+        if not len(known):
             return pairs[:0], None
         if not self.model.cascade.scale.same_as(self.grading.scale):
             raise AutorelError(
@@ -89,7 +91,7 @@ class JudgedRuns:
                 f"{self.model.cascade.scale}. Name another workdir=, list all grades with grades=[…], "
                 "or leave pairs unjudged with annotate=false."
             )
-        return pairs[known], self.model.grade(queries[known].tolist(), titles[known].tolist())
+        return pairs[known], self.model.grade(texts.take(known))
 
     def _fill(self) -> pa.Table | None:
         if not self.model or not self._depth:

@@ -7,12 +7,13 @@ from msgspec import structs
 
 from autorel.console import say
 from autorel.data.grades import Scale
+from autorel.data.pairs import IDS
 from autorel.errors import AutorelError
 from autorel.pipeline.command import Result, command
 from autorel.pipeline.project import Project
 from autorel.queues.audit import findings, queue_info
 from autorel.queues.grade_store import grades_path, judged_pairs, stated_splits, store_grades
-from autorel.queues.picking import IDS, Picker
+from autorel.queues.picking import Picker
 from autorel.queues.queue_files import config_of, require_new, write_queue
 from autorel.queues.queues import LABEL, UNJUDGED, Pick, Queue, QueueInfo
 from autorel.queues.responses import read_responses

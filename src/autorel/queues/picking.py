@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from autorel.console import progress
 from autorel.data.grades import Scale
+from autorel.data.pairs import IDS
 from autorel.data.splits import TRAIN, assign_splits
 from autorel.errors import AutorelError
 from autorel.queues.queues import Pick
@@ -23,7 +24,6 @@ from autorel.tables.files import File
 from autorel.tables.reading import read_batches
 from autorel.tables.text import pair_key, query_hashes
 
-IDS = ("query_id", "product_id")
 TIE_BREAK = 1e-9
 USUAL = Columns()
 
