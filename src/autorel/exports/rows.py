@@ -10,7 +10,7 @@ from autorel.console import say
 from autorel.errors import AutorelError
 from autorel.qrels.catalogue import Catalogue, product_of, query_of
 from autorel.qrels.grading import Grading
-from autorel.qrels.inputs import PRODUCT, QUERY, Entity
+from autorel.qrels.inputs import QUERY, Entity
 from autorel.qrels.judgements import Judgements
 from autorel.qrels.keys import KeyIndex
 from autorel.qrels.ratings import Ratings
@@ -89,9 +89,6 @@ class ExportRows:
         if "" in texts:
             raise index.no_text(index.shown(codes[texts.index("")]))
         return texts
-
-    def text_pairs(self) -> tuple[list[str], list[str]]:
-        return self.texts(QUERY), self.texts(PRODUCT)
 
     def whole_ratings(self, format: str, lowest: int, highest: int) -> list[int]:
         for grade, number in zip(self.grading.scale.names, self.numbers.tolist(), strict=True):

@@ -9,6 +9,7 @@ import pyarrow as pa
 from autorel.console import say
 from autorel.errors import AutorelError
 from autorel.exports.rows import ExportRows
+from autorel.qrels.inputs import PRODUCT, QUERY
 from autorel.qrels.judgements import find
 from autorel.qrels.runs import Run
 from autorel.tables.cells import to_numbers
@@ -22,7 +23,7 @@ MAX_LIGHTGBM_ROWS = 10_000
 
 def pairs(graded: ExportRows) -> pa.Table:
     """``query``, ``title``, and a ``label`` from 0 for the worst grade to 1 for the best."""
-    queries, titles = graded.text_pairs()
+    queries, titles = graded.texts(QUERY), graded.texts(PRODUCT)
     gains = graded.grading.gains
     return pa.table(
         {"query": queries, "title": titles, "label": ((gains - gains.min()) / np.ptp(gains))[graded.grades]}
@@ -49,7 +50,7 @@ def triplets(graded: ExportRows, negatives: int, runs: Sequence[Run]) -> pa.Tabl
 
     Those are the products graded below relevant that the runs put highest, and then those most like the query.
     """
-    queries, titles = graded.text_pairs()
+    queries, titles = graded.texts(QUERY), graded.texts(PRODUCT)
     rank = np.full(len(graded), np.inf)
     for run in runs:
         order = np.argsort(run.pairs)
@@ -96,7 +97,7 @@ def groups(graded: ExportRows, format: str, features: Sequence[str]) -> tuple[pa
         if clash := next((name for name in features if fold(name) in added), None):
             raise AutorelError(f"A feature cannot be called {clash!r}, as the export adds that column. Rename it.")
     else:
-        queries, titles = graded.text_pairs()
+        queries, titles = graded.texts(QUERY), graded.texts(PRODUCT)
         words = [np.array([len(text.split()) for text in texts], float) for texts in (queries, titles)]
         numbers = dict(zip(TEXT_FEATURES, [likeness(queries, titles), *words], strict=True))
         say(f"The features are {', '.join(TEXT_FEATURES)}, from the text. Name columns of your own with features=[…].")

@@ -13,7 +13,7 @@ from autorel.errors import AutorelError
 from autorel.tables.files import FORMATS, File
 from autorel.tables.limits import MAX_FIELD, MAX_ROW, too_long
 
-BLOCK_CHARACTERS = 1 << 23
+BLOCK_CHARACTERS = 1 << 18  # Small enough to stay in the cache while it is checked and parsed.
 
 
 class Layout(NamedTuple):
@@ -32,7 +32,7 @@ def read_trec(file: File, layout: Layout, encoding: str) -> pa.Table | None:
     """``query_id`` and ``product_id`` as text, and the layout's number as float64; or None if the file is a table."""
     schema = pa.schema({"query_id": pa.string(), "product_id": pa.string(), layout.number: pa.float64()})
     options = (
-        csv.ReadOptions(column_names=layout.fields),
+        csv.ReadOptions(column_names=layout.fields, use_threads=False),
         csv.ParseOptions(delimiter=" ", quote_char=False),
         csv.ConvertOptions(column_types=schema, include_columns=schema.names, null_values=[]),
     )
@@ -43,7 +43,7 @@ def read_trec(file: File, layout: Layout, encoding: str) -> pa.Table | None:
         with file.open_text(encoding) as stream:
             while block := (stream.read(BLOCK_CHARACTERS) + stream.readline(MAX_ROW)).encode():
                 tables.append(csv.read_csv(pa.BufferReader(_single_spaced(block)), *options))
-                lines += np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n"))
+                lines += block.count(b"\n")
     except pa.ArrowInvalid as error:
         raise _first_fault(file, layout, block, lines) from error
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
