@@ -143,7 +143,7 @@ def test_a_changed_input_or_cascade_is_never_mixed_in(autorel, refusal, job, wor
     many_pairs(1500)
     words = [*job, f"workdir={workdir}", "output=out.csv"]
     interrupt(autorel, monkeypatch, *words)
-    autorel("cascade", f"workdir={workdir}", "device=cpu")
+    autorel("cascade", f"workdir={workdir}", "device=cpu", "thresholds=sweep")
     assert "cascade has changed" in refusal(*words)
     many_pairs(1200)
     assert "input has changed" in refusal(*words)

@@ -10,10 +10,10 @@ import pandas as pd
 import pytest
 
 from autorel.routing.policy import Policy
+from autorel.stages.finetuned import FineTunedStage
 from autorel.store import documents
 from autorel.store.cascades import Cascade
 from autorel.store.stages import digest_folder
-from autorel.training.recipe import Recipe
 
 ANNOTATE = ("annotate", "workdir=work", "input=pairs.csv", "device=cpu")
 
@@ -73,8 +73,8 @@ def released_digests(stored):
 
 
 def test_stored_stages_are_up_to_date_even_with_a_new_recipe_field(autorel, monkeypatch, released_digests):
-    newer = make_dataclass("Newer", [("smoothing", float, 0.0)], bases=(Recipe,), frozen=True)
-    monkeypatch.setattr("autorel.stages.finetuned.Recipe", newer)
+    newer = make_dataclass("Newer", [("smoothing", float, 0.0)], bases=(FineTunedStage,), frozen=True)
+    monkeypatch.setattr("autorel.stages.finetuned.FineTunedStage", newer)
     assert autorel("fit", "workdir=work", "device=cpu", "force=true").count("is up to date") == 2
 
 

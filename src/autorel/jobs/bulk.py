@@ -143,18 +143,18 @@ def _resume_or_start(job: JobSpec, labeller: Labeller, folder: JobFolder, restar
 
 
 def _chunked(batches: Iterator[pa.Table], size: int) -> Iterator[pa.Table]:
-    """At least one chunk. Small files share one, so that late stages still get full batches."""
+    """Regroup batches into one or more chunks. Small files share one, so that late stages still get full batches."""
     held: list[pa.Table] = []
-    rows = weight = 0
+    rows = size_bytes = 0
     for batch in batches:
         while rows + len(batch) > size:
             yield concatenate([*held, batch.slice(0, size - rows)])
-            batch, held, rows, weight = batch.slice(size - rows), [], 0, 0
-        if weight > CHUNK_BYTES:
+            batch, held, rows, size_bytes = batch.slice(size - rows), [], 0, 0
+        if size_bytes > CHUNK_BYTES:
             yield concatenate(held)
-            held, rows, weight = [], 0, 0
+            held, rows, size_bytes = [], 0, 0
         held.append(batch)
-        rows, weight = rows + len(batch), weight + batch.nbytes
+        rows, size_bytes = rows + len(batch), size_bytes + batch.nbytes
     yield concatenate(held)
 
 

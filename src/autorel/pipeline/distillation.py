@@ -26,7 +26,7 @@ from autorel.store.stages import Stage
 from autorel.store.workdir import Workdir
 from autorel.tables.reading import read_table
 from autorel.tables.text import query_groups
-from autorel.training.rows import TrainingRows, teachable
+from autorel.training.rows import TrainingRows, distillation_pairs
 from autorel.training.upkeep import leaked_query, record_teachers
 
 
@@ -50,7 +50,7 @@ def teach(
             f"The teacher {teacher} was trained on calibration or test queries, such as {query!r}, and would pass "
             f"them on to {student}. Retrain it first: {remedy}"
         )
-    pairs = _teachable_pairs(unlabelled, project, labelled, fields_read(map(kind_of, teachers)))
+    pairs = _read_unlabelled(unlabelled, project, labelled, fields_read(map(kind_of, teachers)))
     if stages:
         targets = _ask_stages(stages, labelled, project.runtime, pairs)
     else:
@@ -62,12 +62,13 @@ def teach(
     return TrainingRows(table, kept, targets[kept].astype(np.float32)), teachers
 
 
-def _teachable_pairs(unlabelled: str | list[str], project: Project, labelled: Labelled, fields: list[str]) -> Pairs:
+def _read_unlabelled(unlabelled: str | list[str], project: Project, labelled: Labelled, fields: list[str]) -> Pairs:
     state = project.state
     table = read_table(unlabelled, state.columns.needs("query", "title"), state.encoding)
     pairs = Pairs.read(table, state.columns, fields)
     rows = {pair[:2]: row for row, pair in enumerate(pairs)}
-    kept = [rows[pair] for pair in zip(*teachable(list(pairs.queries), list(pairs.titles), labelled), strict=True)]
+    queries, titles = distillation_pairs(list(pairs.queries), list(pairs.titles), labelled)
+    kept = [rows[pair] for pair in zip(queries, titles, strict=True)]
     say(f"{len(kept):,} of the {len(table):,} unlabelled pairs can teach; the rest repeat or have held-out queries.")
     if not kept:
         raise AutorelError("No unlabelled pair is left to learn from. Give pairs that are not among the labelled ones.")

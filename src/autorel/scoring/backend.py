@@ -37,8 +37,7 @@ class Backend(Scorer):
     def failure(self, pair: Pairs) -> str:
         return UNREADABLE if self.encoder.encode(pair.queries, pair.titles).unreadable[0] else super().failure(pair)
 
-    def score(self, pairs: Pairs, titles=None) -> np.ndarray:
-        pairs = pairs if titles is None else Pairs(pairs, titles)
+    def score(self, pairs: Pairs) -> np.ndarray:
         logits = np.full((len(pairs), self.grades), np.nan)
 
         def run(tokens: Tokens, rows: np.ndarray, offset: int) -> None:

@@ -53,9 +53,9 @@ class TorchBackend(Backend):
         budget = BATCH_VALUES // self.config.get_text_config().hidden_size if devices[0].type == "cuda" else 1024
         super().__init__(encoder, grades, len(devices), budget, pad=True)
 
-    def score(self, pairs: Pairs, titles=None) -> np.ndarray:
+    def score(self, pairs: Pairs) -> np.ndarray:
         with ready_kernels():
-            return super().score(pairs, titles)
+            return super().score(pairs)
 
     def logits(self, tokens: Tokens, rows: np.ndarray) -> np.ndarray:
         size = len(rows) * int(tokens.lengths[rows].max())

@@ -59,10 +59,10 @@ class FineTunedStage(Recipe, StageKind):
 
     def make(self, folder: Path, request: StageRequest) -> Stage | None:
         require("lightning", "train", "Training")
-        from autorel.training.stage import Request, train_stage
+        from autorel.training.stage import TrainingSpec, train_stage
 
         taught, teachers = request.teach() if request.teach else (None, [])
-        training = Request(self, request.hardware, request.seed, self.digests(request), request.origin, teachers)
+        training = TrainingSpec(self, request.hardware, request.seed, self.digests(request), request.origin, teachers)
         return train_stage(folder, request.labelled, training, taught, request.watch)
 
     def prepare(self, stage: Stage, runtime: Runtime) -> Serving:

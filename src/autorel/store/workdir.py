@@ -155,7 +155,7 @@ class Workdir:
         return Stage(self.root / "stages" / name)
 
     def stage_of(self, ref: StageRef) -> Stage:
-        """The very version of a stage that a cascade was tuned with, though it may have been retrained since."""
+        """The exact version of a stage that a cascade was tuned with, though it may have been retrained since."""
         if ref.fingerprint is None:
             raise AutorelError(
                 f"The cascade in {self.root} was tuned on a score table, so it has no models. Train some: autorel fit"

@@ -63,7 +63,7 @@ def teachers_first(names: list[str], infos: Mapping[str, StageInfo]) -> list[str
 def retrained_teachers(name: str, infos: Mapping[str, StageInfo]) -> list[str]:
     """Teachers that have changed since they taught.
 
-    One that learns from the stage in turn does not count, nor does the stage itself: they would never catch up.
+    A teacher that also learns from this stage is left out, as is the stage itself, or ``fit`` would retrain for ever.
     """
     return [
         teacher

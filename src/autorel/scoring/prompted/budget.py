@@ -10,10 +10,10 @@ HEADROOM = 2
 
 
 class Budget:
-    """Each request first reserves the most that it could cost, and then settles for what it did.
+    """Each request first reserves the most that it could cost, and is then charged its real cost.
 
-    Some servers bill thinking tokens beyond ``max_tokens``, so the true limit has to be learnt from the bills. The
-    first request goes alone, each bill lets one more go beside it, and an excess scales up every reservation.
+    Some servers bill thinking tokens beyond ``max_tokens``, so the true maximum has to be learnt from the bills. One
+    request may be in flight at first, and one more for each bill. A bill above its reservation raises all others.
     """
 
     def __init__(self, cap: float) -> None:
@@ -30,9 +30,9 @@ class Budget:
                 self.spent, self._scale = map(float, ledger.read_text().split())
             self._ledger = ledger
 
-    def reserve(self, most: float) -> None:
+    def reserve(self, limit: float) -> None:
         with self._changed:
-            while most and (self._committed() + most * self._scale > self.cap or len(self._reserved) > self._bills):
+            while limit and (self._committed() + limit * self._scale > self.cap or len(self._reserved) > self._bills):
                 if not self._reserved:
                     raise AutorelError(
                         f"Stopped at the spending cap of ${self.cap:g}, with ${self.spent:.4g} spent. "
@@ -40,17 +40,17 @@ class Budget:
                         "(in annotate, max_dollars=)."
                     )
                 self._changed.wait()
-            self._reserved.append(most)
+            self._reserved.append(limit)
             self._record()
 
-    def settle(self, most: float, cost: float | None) -> None:
+    def settle(self, limit: float, cost: float | None) -> None:
         """``cost`` is None if the request may have been billed and the server did not say how much."""
         with self._changed:
-            self._reserved.remove(most)
-            self.spent += most * self._scale if cost is None else cost
+            self._reserved.remove(limit)
+            self.spent += limit * self._scale if cost is None else cost
             self._bills += cost != 0
-            if cost and cost > most:
-                self._scale = max(self._scale, HEADROOM * cost / most)
+            if cost and cost > limit:
+                self._scale = max(self._scale, HEADROOM * cost / limit)
             self._changed.notify_all()
             self._record()
 

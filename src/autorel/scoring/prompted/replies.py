@@ -11,7 +11,7 @@ from autorel.scoring.prompted.prompt import Prompt
 
 PLAIN_CONFIDENCE = 0.9
 """Given to an answer that has no log-probabilities. Calibration replaces it with how often such answers are right."""
-LEAST = 1e-9
+MIN_PROBABILITY = 1e-9
 END_OF_THINKING = re.compile(r"</(?:think|thinking|thought)>|\[/THINK\]|◁/think▷")
 END_TOKEN = re.compile(r"\s*(<.*>)?\s*")
 """White space, or a token such as ``<|im_end|>`` that ends a reply and is no part of its text."""
@@ -64,7 +64,7 @@ class Reply(msgspec.Struct):
     usage: Usage | None = None
 
     def tokens(self) -> tuple[int, int] | None:
-        """How many were read and written, if the server says."""
+        """How many tokens were read and written, if the server says."""
         usage = self.usage or Usage()
         if not (usage.prompt_tokens or usage.total_tokens):
             return None
@@ -119,4 +119,4 @@ def _from_logprobs(answer: Token | None, symbols: list[str], grade: int) -> np.n
         return None
     # A grade that is not listed is no likelier than the last that is, nor than all that is left.
     unlisted = min(min(chance for _, chance in chances), 1 - sum(chance for _, chance in chances))
-    return np.where(weights > 0, weights, unlisted / len(symbols)).clip(LEAST)
+    return np.where(weights > 0, weights, unlisted / len(symbols)).clip(MIN_PROBABILITY)

@@ -41,7 +41,7 @@ WAITS_IN_BODY = [
 
 
 class Passing(NoAnswer):
-    """A fault that another try may not meet."""
+    """A temporary fault, so the request is worth sending again."""
 
 
 class Unreachable(Passing):
