@@ -168,8 +168,9 @@ def test_stages_take_turns_when_memory_is_short(fitted, monkeypatch):
 
 def test_a_stage_is_loaded_only_if_a_pair_reaches_it(workdir):
     easy = pq.read_table(workdir / "report/predictions.parquet").to_pandas().query("stage == 'minilm2'")
-    (workdir / "stages/minilm/engines/onnx/model.onnx").unlink()
-    assert Annotator.load(workdir, device="cpu").annotate(easy)["grade"].tolist() == easy["grade"].tolist()
+    annotator = Annotator.load(workdir, device="cpu")
+    assert annotator.annotate(easy)["grade"].tolist() == easy["grade"].tolist()
+    assert list(annotator._current()[0].scorers) == [0]
 
 
 def test_other_file_systems_globs_and_gzip(autorel, job, workdir):

@@ -126,6 +126,6 @@ def test_a_changed_model_file_is_refused_wherever_it_is_read(workdir, monkeypatc
     path.write_bytes(content.replace(b'"red"', b'"rod"') if name == "tokenizer.json" else content[:-40] + bytes(40))
     if name == "model.safetensors":
         shutil.rmtree(stage.folder / "engines")
-    monkeypatch.setattr(Runtime, "engine", lambda *_: engine)
+    monkeypatch.setattr(Runtime, "on_gpu", lambda _: engine == "torch")
     with pytest.raises(AutorelError, match="model is damaged"):
         Runtime("cpu").open(stage)

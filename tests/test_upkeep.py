@@ -62,7 +62,8 @@ def test_fit_trains_a_student_after_its_teacher_and_then_rests(autorel, workdir,
 
 def test_several_retrained_stages_teach_as_a_cascade(autorel, workdir, train):
     train("stage.name=student", *TAUGHT)
-    assert trained(autorel(*FIT, "stages=[student,minilm2,minilm]", "costs=null", "stage.epochs=0.05"))[-1] == "student"
+    lineup = ("stages=[student,minilm2,minilm]", "costs=null", "thresholds=sweep")
+    assert trained(autorel(*FIT, *lineup, "stage.epochs=0.05"))[-1] == "student"
     stages = Workdir(workdir)
     assert stages.stage("student").info.teachers == {n: stages.stage(n).info.version for n in ("minilm2", "minilm")}
 

@@ -23,9 +23,8 @@ class CascadeLabels:
     def _labeller(self) -> Labeller:
         return Labeller.load(self.workdir, self.runtime)
 
-    def grade(self, pairs: Pairs, titles=None) -> pa.Table:
+    def grade(self, pairs: Pairs) -> pa.Table:
         """``grade`` (an index on the scale, or -1), ``confidence``, ``stage`` and ``reason`` for each pair."""
-        pairs = pairs if titles is None else Pairs(pairs, titles)
         return answer_pairs(self._labeller, pairs, {}, "Labelling")
 
     def trained_on(self, queries: list[str]) -> np.ndarray:

@@ -43,7 +43,7 @@ class UniquePairs:
 
     def answers(self, routed: Routed, cascade: Cascade) -> pa.Table:
         """For each row: ``grade`` (an index on the scale, or -1), ``confidence``, ``stage`` and ``reason``."""
-        grade, human, state = self._grade.copy(), self._grade >= 0, routed.routing.walk
+        grade, human, state = self._grade.copy(), self._grade >= 0, routed.routing.state
         confidence = np.where(human, 1.0, np.nan)
         stage, reason = np.full((2, len(grade)), None, object)
         stage[human] = HUMAN

@@ -144,7 +144,7 @@ class Labeller:
         routing, failures = self.route(Pairs.stored(rows.table, self.fields))
         before = cascade.routing.route(rows.probabilities).grade
         # Earlier releases scored unreadable rows too. That they now get no grade says nothing of this machine.
-        now = np.where([failures.get(row) == UNREADABLE for row in range(len(rows))], before, routing.walk.grade)
+        now = np.where([failures.get(row) == UNREADABLE for row in range(len(rows))], before, routing.state.grade)
         loss, error = clustered_mean(1.0 * (before == rows.labels) - (now == rows.labels), rows.groups)
         agreement, self.cut = (before == now).mean(), 0
         if loss > RECHECK_LOSS + 2 * error or agreement < RECHECK_AGREEMENT:
@@ -159,9 +159,9 @@ class Labeller:
 
 def _answer_alone(routing: Routing, stage: int, rows: np.ndarray, scores: np.ndarray) -> None:
     """Give rows that have left the route the calibrated answer of this one stage, where it has scored them."""
-    state = routing.walk
+    state = routing.state
     state.abandon(rows, stage)
     if len(rows := rows[~np.isnan(scores[rows]).any(1)]):
-        answer = routing.policy.judge.view((stage,), [scores[rows]])
+        answer = routing.policy.combiner.predict((stage,), [scores[rows]])
         routing.scores[stage][rows] = scores[rows]
-        state.seen[rows], state.grade[rows], state.confidence[rows] = 1 << stage, answer.grade, answer.confidence
+        state.scored_by[rows], state.grade[rows], state.confidence[rows] = 1 << stage, answer.grade, answer.confidence

@@ -28,7 +28,7 @@ def forecast(job: JobSpec, labeller: Labeller) -> tuple[dict[str, float], str]:
         yield from labeller.score(stage, waiting, pairs)
         seconds[stage] = time.perf_counter() - began
 
-    state = labeller.route(pairs, timed).routing.walk
+    state = labeller.route(pairs, timed).routing.state
     growth, answered = rows / max(len(sample), 1), cascade.answered_by(state)[state.grade >= 0]
     lines = [
         [

@@ -43,8 +43,6 @@ class Separate(msgspec.Struct, tag="separate", omit_defaults=True):
         grade = grades[-1] - votes[:, ::-1].argmax(1)  # Reversed, so that a tie goes to the higher grade.
         return Prediction(grade, distribution[np.arange(len(grade)), grade])
 
-    view = predict
-
 
 class Fusion(msgspec.Struct, omit_defaults=True):
     """One distribution from several stages: a weighted sum of their log-probabilities, plus a learnt correction.
@@ -125,8 +123,6 @@ class Fused(msgspec.Struct, tag="fused", omit_defaults=True):
             gains = sigmoid(fusion.gain_offsets + fusion.gain(_gain_features(features, distribution)))
             prediction.gains = dict(zip(fusion.onward, gains.T, strict=True))
         return prediction
-
-    view = predict
 
 
 Combiner = Separate | Fused

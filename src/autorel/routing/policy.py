@@ -18,10 +18,6 @@ class Policy(msgspec.Struct, omit_defaults=True):
     rule: Rule
     exits: dict[int, tuple[float, float]]
 
-    @property
-    def judge(self) -> Combiner:
-        return self.combiner
-
     def start(self, rows: int) -> "Routing":
         return Routing(self, rows)
 
@@ -43,7 +39,7 @@ class Routing:
 
     def __init__(self, policy: Policy, rows: int) -> None:
         self.policy = policy
-        self.state = self.walk = RouteState(policy.rule, rows)
+        self.state = RouteState(policy.rule, rows)
         self.scores: dict[int, np.ndarray] = {}
 
     def waiting(self, stage: int) -> np.ndarray:

@@ -78,7 +78,7 @@ class RouteState:
     def __init__(self, rule: Rule, rows: int) -> None:
         self.rule = rule
         self.next = np.full(rows, rule.path[0], np.int8)
-        self.scored_by = self.seen = np.zeros(rows, np.int64)
+        self.scored_by = np.zeros(rows, np.int64)
         self.stage = np.full(rows, STOP, np.int8)
         self.grade = np.full(rows, -1, np.int64)
         self.confidence = np.full(rows, np.nan)

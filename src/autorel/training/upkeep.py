@@ -23,11 +23,14 @@ ORIGIN_KEYS = ("stage", "experiment", "seed", "teacher", "unlabelled")
 def stored_keys(stage: Stage) -> dict[str, Any]:
     """The keys that ask for a stored stage again."""
     keys = {key: parse_value(key, typed) for key, typed in parse_arguments(stage.info.origin).items()}
-    if stray := next((key for key in keys if not within(key, ORIGIN_KEYS)), None):
-        raise documents.damaged(stage.folder / "stage.json", f"its origin cannot set {stray}")
     # Format 1 could store one of Hydra's interpolations, which stands for the value that it had in training.
     trained = dict(flatten(stage.info.recipe, "stage."))
-    return {key: trained.get(key, value) if str(value).startswith("${") else value for key, value in keys.items()}
+    for key, value in keys.items():
+        interpolated = str(value).startswith("${")
+        if not within(key, ORIGIN_KEYS) or (interpolated and key not in trained):
+            raise documents.damaged(stage.folder / "stage.json", f"its origin cannot set {key}")
+        keys[key] = trained[key] if interpolated else value
+    return keys
 
 
 def leaked_query(stages: Iterable[Stage], labelled: Labelled) -> str | None:
