@@ -12,8 +12,6 @@ from autorel.qrels.inputs import PRODUCT, QUERY, InputTable
 from autorel.qrels.keys import KeyIndex
 from autorel.tables.text import fold
 
-Names = KeyIndex
-
 
 def query_of(pairs: np.ndarray) -> np.ndarray:
     return pairs >> 32

@@ -39,10 +39,6 @@ class KeyIndex:
             self._merge_spellings()
         self.blank: int = pc.index(self.keys, "").as_py()
 
-    @property
-    def side(self) -> Entity:
-        return self.entity
-
     def __len__(self) -> int:
         return len(self.keys)
 

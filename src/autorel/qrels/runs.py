@@ -124,9 +124,6 @@ def indices_in_groups(groups: np.ndarray) -> np.ndarray:
     return np.arange(len(groups)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
 
 
-places_in_groups = indices_in_groups
-
-
 def _sort_keys(pairs: np.ndarray, scores: np.ndarray) -> np.ndarray:
     """Integers that sort by query and then by falling score, which trec_eval holds as a 32-bit float."""
     with np.errstate(over="ignore"):
