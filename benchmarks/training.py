@@ -26,14 +26,14 @@ from autorel.store.documents import load_table
 from autorel.store.workdir import Workdir
 from autorel.tables.columns import Columns
 from autorel.tables.reading import read_table
-from autorel.training.rows import split_lessons
+from autorel.training.rows import split_validation
 
 
-def peer(recipe, lesson, test, folder, bf16, seed):
+def peer(recipe, train, test, folder, bf16, seed):
     torch.manual_seed(seed)
     model = CrossEncoder(
         recipe["model"],
-        num_labels=lesson.targets.shape[1],
+        num_labels=train.targets.shape[1],
         max_length=128,
         model_kwargs={"ignore_mismatched_sizes": True},
     )
@@ -50,7 +50,7 @@ def peer(recipe, lesson, test, folder, bf16, seed):
         report_to="none",
         disable_tqdm=True,
     )
-    rows = Dataset.from_dict(lesson.table.select(["query", "title", "label"]).take(lesson.rows).to_pydict())
+    rows = Dataset.from_dict(train.table.select(["query", "title", "label"]).take(train.rows).to_pydict())
     trainer, began = CrossEncoderTrainer(model, settings, rows), time.perf_counter()
     trainer.train()
     seconds = time.perf_counter() - began
@@ -65,11 +65,11 @@ def one_round(arguments, folder, seed):
     scores = load_table(stage.scores)
     test = scores.filter(scores["split"].to_numpy() == "test")
     accuracy = np.mean(stage_probabilities(test, "minilm", len(stage.scale)).argmax(1) == test["label"].to_numpy())
-    lesson, _ = split_lessons(to_labelled(read_table(arguments.data, []), Columns(), None, [], arguments.data))
+    train, _ = split_validation(to_labelled(read_table(arguments.data, []), Columns(), None, [], arguments.data))
     results = {"autorel": (stage.info.training_seconds, accuracy)}
     for precision in arguments.precisions:
-        results[f"peer, {precision}"] = peer(stage.info.recipe, lesson, test, folder, precision == "bf16", seed)
-    return {name: (len(lesson) * arguments.epochs / seconds, right) for name, (seconds, right) in results.items()}
+        results[f"peer, {precision}"] = peer(stage.info.recipe, train, test, folder, precision == "bf16", seed)
+    return {name: (len(train) * arguments.epochs / seconds, right) for name, (seconds, right) in results.items()}
 
 
 def main(arguments, folder):

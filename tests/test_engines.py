@@ -35,7 +35,7 @@ ARCHITECTURES = ["bert", "xlm", "deberta", "llama", "gemma"]
 
 def saved(source, folder):
     """An untrained stage's model folder, and its encoder."""
-    recipe = StageSpec.from_keys({"stage.model": source}).recipe
+    recipe = StageSpec.from_keys({"stage.model": source}).kind
     tokenizer = backbone.load_tokenizer(recipe, backbone.load_config(recipe))
     tokenizer.save_pretrained(folder)
     backbone.load_model(recipe, list("abcd"), tokenizer.pad_token_id, CPU).save_pretrained(folder)

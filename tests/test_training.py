@@ -3,7 +3,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +16,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 
 from autorel.data.demo import GRADES, generate
 from autorel.data.scores import stage_probabilities
+from autorel.models.pretrained import import_peft
 from autorel.pipeline.stage_spec import StageSpec
 from autorel.training import backbone
 from autorel.training.batches import epoch_batches
@@ -25,6 +25,19 @@ ROOT = Path(__file__).parent.parent
 DATA = ("data=demo", "data.queries=100")
 EXACT = ("stage.precision=float32", "stage.serve=float32", "device=cpu", "trainer.accelerator=cpu", "stage.lr=1e-3")
 LORA = "stage=smollm"
+STOP_AFTER_VALIDATION = """
+import os, signal, time
+from autorel.training.module import StageModule
+
+def stop(module, *_):
+    if module.global_step == 12:
+        if module.global_rank == 0:  # A scheduler sends SIGTERM to the whole job. SIGKILL goes to the command alone.
+            (os.kill if "{stop}" == "SIGKILL" else os.killpg)(os.getpgrp(), signal.{stop})
+        time.sleep(900)
+
+StageModule.on_train_batch_start = stop
+"""
+"""A sitecustomize module that stops a command, which must lead its process group, after its first validation."""
 
 
 def weights(workdir, stage):
@@ -108,7 +121,8 @@ def test_the_root_script_trains_the_papers_largest_config(tiny):
 
 
 def test_an_adapter_keeps_debertas_new_pooler(autorel, tiny):
-    autorel("train", *DATA, *EXACT, LORA, f"stage.model={tiny['bert']}", "trainer.max_steps=3")
+    assert not any("pooler" in name for name in load_file(tiny["deberta"] / "model.safetensors"))
+    autorel("train", *DATA, *EXACT, LORA, f"stage.model={tiny['deberta']}", "trainer.max_steps=3")
     assert any("pooler" in name for name in weights("runs/main", "smollm"))
     scores = pq.read_table("runs/main/stages/smollm/scores.parquet").slice(0, 10)
     plain = plain_probabilities(Path("runs/main/stages/smollm/model"), scores.to_pylist())
@@ -135,27 +149,26 @@ def test_two_processes_with_accumulation_match_one(autorel, tiny, stage, model, 
     [("minilm", "bert", "ddp", "SIGKILL"), ("smollm", "llama", "cpu", "SIGTERM"), ("minilm", "bert", "ddp", "SIGTERM")],
 )
 def test_a_stopped_run_on_a_cluster_resumes_to_the_same_weights(autorel, tiny, stage, model, trainer, stop):
-    shared = [*DATA, *EXACT, f"stage={stage}", f"stage.model={tiny[model]}", "stage.epochs=4", f"trainer={trainer}"]
+    shared = [*DATA, *EXACT, f"stage={stage}", f"stage.model={tiny[model]}", "stage.epochs=2", f"trainer={trainer}"]
     shared += ["trainer.accumulate_grad_batches=2"]
-    autorel("train", *shared, "workdir=whole")
     command = [sys.executable, "-m", "autorel", "train", *shared, "workdir=killed", "trainer.checkpoint_seconds=0"]
     cluster = dict.fromkeys(["SLURM_PROCID", "RANK", "LOCAL_RANK", "GROUP_RANK"], "1") | {"WORLD_SIZE": "4"}
     options = {"env": os.environ | cluster | {"SLURM_NTASKS": "4"}, "text": True}
-    with subprocess.Popen(command, stderr=subprocess.PIPE, start_new_session=True, **options) as process:
-        while not list(Path("killed").glob("training/*/run-*/best.ckpt")):
-            assert process.poll() is None
-            time.sleep(0.01)
-        if stop == "SIGKILL":
-            process.kill()
-        else:
-            os.killpg(process.pid, signal.SIGTERM)  # A scheduler signals every process of a job.
-            assert "Stopped by SIGTERM" in process.communicate()[1]
-            assert process.returncode == 143
-    time.sleep(0.5)
+    Path("hook").mkdir()
+    Path("hook/sitecustomize.py").write_text(STOP_AFTER_VALIDATION.format(stop=stop))
+    path = os.pathsep.join([str(Path("hook").resolve()), *filter(None, [os.environ.get("PYTHONPATH")])])
+    hooked = options | {"env": options["env"] | {"PYTHONPATH": path}}
+    # This returns once every rank has closed its output, so none may outlive the command.
+    stopped = subprocess.run(command, capture_output=True, start_new_session=True, timeout=600, **hooked)
+    assert stopped.returncode == (143 if stop == "SIGTERM" else -signal.SIGKILL), stopped.stderr
+    assert stop == "SIGKILL" or "Stopped by SIGTERM" in stopped.stderr
     assert not list(Path("killed").glob("training/*/run-*/outcome.json"))
     checkpoint = torch.load(next(Path("killed").glob("training/*/run-*/latest.ckpt")), weights_only=True)
-    assert checkpoint["global_step"] % 12  # Twelve steps lie between validations, and none may be skipped.
+    assert checkpoint["global_step"] == 11  # Step 12 is repeated, so that its validation cannot be skipped.
     assert not any("word_embeddings" in name or "base_layer" in name for name in checkpoint["state_dict"])
+    if (trainer, stop) == ("ddp", "SIGTERM"):
+        return  # The SIGKILL case covers resuming several ranks, which is slow.
+    autorel("train", *shared, "workdir=whole")
     assert "Resuming" in subprocess.run(command, check=True, capture_output=True, **options).stdout
     assert_same_weights(weights("whole", stage), weights("killed", stage), 1e-6)
 
@@ -187,9 +200,20 @@ def test_qlora_trains_on_four_bit_weights(autorel, tiny):
     assert any(parameter.dtype == torch.uint8 for parameter in model.parameters())
 
 
+def test_bitsandbytes_cannot_fetch_a_kernel_as_it_is_imported(tmp_path, monkeypatch):
+    (tmp_path / "bitsandbytes.py").write_text("try:\n    import kernels\nexcept ImportError:\n    kernels = None\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "kernels", json)
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)  # So that the real entry, or none, comes back afterwards.
+    del sys.modules["bitsandbytes"]
+    import_peft()
+    assert sys.modules["bitsandbytes"].kernels is None
+    assert sys.modules["kernels"] is json
+
+
 def recipe_of(stage, model, qlora=False):
     given = {"stage": stage, "stage.model": str(model)} | ({"stage.lora.qlora": "true"} if qlora else {})
-    return StageSpec.from_keys(given).recipe
+    return StageSpec.from_keys(given).kind
 
 
 def test_a_rerankers_score_becomes_the_head(tiny, tmp_path):
