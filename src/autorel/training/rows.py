@@ -62,9 +62,6 @@ def distillation_pairs(queries: list[str], titles: list[str], labelled: Labelled
     return [pairs[row][0] for row in kept], [pairs[row][1] for row in kept]
 
 
-split_lessons, teachable = split_validation, distillation_pairs
-
-
 def inputs_digests(
     labelled: Labelled, recipe: Recipe, hardware: Hardware, seed: int, distillation: object, models: Iterable[str] = ()
 ) -> list[str]:

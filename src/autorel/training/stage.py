@@ -50,9 +50,6 @@ class TrainingSpec:
     teachers: list[Stage] = field(default_factory=list)
 
 
-Request = TrainingSpec
-
-
 def train_stage(
     folder: Path,
     labelled: Labelled,
