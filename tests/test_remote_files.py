@@ -161,7 +161,9 @@ def test_a_failed_upload_leaves_the_old_object(seaweedfs, proxy, part):
     assert read_table(url(seaweedfs, "shop/failed"), NEEDS) == TABLE
 
 
-def test_ctrl_c_during_an_upload_leaves_no_half_object(seaweedfs, proxy):
+def test_ctrl_c_during_an_upload_leaves_no_half_object(seaweedfs, proxy, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores SIGINT.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     proxy.refuses = lambda request: request.path.endswith("?uploads") and os.kill(os.getpid(), signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         write_big(url(proxy.server_port, "shop/stopped/out.csv"))

@@ -85,6 +85,11 @@ def test_a_bad_file_is_refused_with_its_place(content, name, message):
         read(content, name)
 
 
+def test_a_byte_order_mark_is_written_on_request():
+    write_table(pa.table({"query": ["café"]}), "t.csv", bom=True)
+    assert Path("t.csv").read_bytes() == "query\r\ncafé\r\n".encode("utf-8-sig")
+
+
 def test_another_encoding_is_read_when_named():
     assert read("query\ttitle\ncafé\t椅子\n".encode("utf-16"), encoding="utf-16")["title"].to_pylist() == ["椅子"]
 

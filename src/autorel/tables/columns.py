@@ -1,6 +1,6 @@
 """Which of a table's columns hold the query, the title, the label and the ids."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -29,6 +29,15 @@ class Columns:
 
     def needs(self, *roles: str) -> Needs:
         return [{name: f"columns.{role}"} for role in roles for name in self.names(role)]
+
+    def either(self, *roles: str) -> Mapping[str, str]:
+        """A need that any of these roles meets, under the user's name or the usual one."""
+        return {own.names(role)[0]: f"columns.{role}" for role in roles for own in (self, Columns())}
+
+    def found_in(self, table: pa.Table, keep: Collection[str] = ()) -> "Columns":
+        """These names, with the usual one for each role that the table lacks and that is not in ``keep``."""
+        roles = [role for role in vars(self) if role in keep or has_columns(table.column_names, self.needs(role))]
+        return Columns(**{role: getattr(self, role) for role in roles})
 
     def text(self, table: pa.Table, role: str) -> list[str] | None:
         """The cleaned text of a role in each row, or None if the table lacks its column."""

@@ -19,7 +19,7 @@ from autorel.tables.formulas import may_be_guarded, restored
 from autorel.tables.limits import HEADER_WITHIN, MAX_ROW, too_long
 
 SEPARATORS = ",\t;|"
-FIELD = r' *+"((?:[^"]++|"")*+)"(?![^{separator}\r\n])|([^{separator}\r\n]*+)'
+FIELD = r' *+"([^"]*+(?:""[^"]*+)*+)"(?![^{separator}\r\n])|([^{separator}\r\n]*+)'
 LINE = re.compile(r"[^\r\n]+(?:\r\n?|\n)?")
 
 
@@ -29,7 +29,8 @@ def records(file: File, encoding: str, needs: Needs) -> Iterator[tuple[int, list
         text = stream.read(MAX_ROW)
         separator = _separator(text, needs)
         field = FIELD.format(separator=separator)
-        row_pattern = re.compile(rf"(?P<row>(?>{field})(?:[{separator}](?>{field}))*)(?:\r\n?|\n|\Z)")
+        # The first alternative is a shortcut for a row with no quotes.
+        row_pattern = re.compile(rf'(?P<row>[^"\r\n]*+|(?>{field})(?:[{separator}](?>{field}))*)(?:\r\n?|\n|\Z)')
         line, guards = 1, False
         while end := len(text):
             text += stream.read(MAX_ROW + 1)  # Enough to finish any row that starts before ``end``.

@@ -173,7 +173,7 @@ def _sheet(file: File, needs: Needs) -> list[list[Any]]:
 
 
 def _is_filled(row: Sequence[Any]) -> bool:
-    return any(cell.strip() if type(cell) is str else True for cell in row)
+    return any(map(str.strip, map(str, row)))
 
 
 def _under_header(rows: Rows, needs: Needs, file: File, keep_empty: bool) -> tuple[list[str], Rows]:

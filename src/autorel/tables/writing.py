@@ -27,16 +27,23 @@ from autorel.tables.uploads import upload
 MAX_SHEET_NUMBER = 10**15  # A spreadsheet keeps 15 digits, so larger numbers are written as text.
 
 
-def write_table(table: pa.Table, output: str | Path, *, guard: bool = False) -> int:
-    return write_batches([table], table.schema, str(output), guard=guard)
+def write_table(table: pa.Table, output: str | Path, *, guard: bool = False, bom: bool = False) -> int:
+    return write_batches([table], table.schema, str(output), guard=guard, bom=bom)
 
 
 def write_batches(
-    tables: Iterable[pa.Table], schema: pa.Schema, output: str, scratch: Path | None = None, *, guard: bool = False
+    tables: Iterable[pa.Table],
+    schema: pa.Schema,
+    output: str,
+    scratch: Path | None = None,
+    *,
+    guard: bool = False,
+    bom: bool = False,
 ) -> int:
     """Write tables as one file.
 
     With ``guard``, no cell of a CSV or TSV file runs in a spreadsheet. Returns the number of cells guarded.
+    With ``bom``, such a file starts with a byte order mark, which Excel needs to read it as UTF-8.
     """
     format = output_format(output)
     check_fits(schema.empty_table(), 0, output)
@@ -50,7 +57,8 @@ def write_batches(
         elif format in ("json", "jsonl"):
             _json(tables, schema, stream, as_array=format == "json")
         else:
-            return _delimited(tables, schema, stream, "," if format == "csv" else "\t", guard)
+            with io.TextIOWrapper(stream, "utf-8-sig" if bom else "utf-8", newline="") as text:
+                return _delimited(tables, schema, text, "," if format == "csv" else "\t", guard)
     return 0
 
 
@@ -132,14 +140,13 @@ def _flat(value: Any) -> Any:
     return as_text(value) if isinstance(value, list | dict) else value
 
 
-def _delimited(tables: Iterable[pa.Table], schema: pa.Schema, stream: IO[bytes], separator: str, guard: bool) -> int:
+def _delimited(tables: Iterable[pa.Table], schema: pa.Schema, text: IO[str], separator: str, guard: bool) -> int:
     nested = any(pa.types.is_nested(kind) or kind == pa.json_() for kind in schema.types)
     rows = (tuple(map(_flat, row)) for row in _rows(tables)) if nested else _rows(tables)
-    with io.TextIOWrapper(stream, "utf-8", newline="") as text:
-        writer = GuardingWriter(text, separator)
-        (writer.write_header if guard else writer.plain.writerow)(schema.names)
-        for row in rows:
-            (writer.write_row if guard else writer.plain.writerow)(row)
+    writer = GuardingWriter(text, separator)
+    (writer.write_header if guard else writer.plain.writerow)(schema.names)
+    for row in rows:
+        (writer.write_row if guard else writer.plain.writerow)(row)
     return writer.count
 
 
