@@ -67,6 +67,7 @@ class WandbTracker(Tracker):
         self._table("optuna/trials", trials)
 
     def evaluation(self, evaluation: "Evaluation") -> None:
+        import matplotlib.pyplot  # noqa: F401  wandb.Image uses it without importing it.
         import wandb
 
         from autorel.report import charts, html
