@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from autorel.console import progress
 from autorel.data.grades import Scale
-from autorel.data.labels import HUMAN
 from autorel.data.pairs import Pairs, column_of
+from autorel.data.ratings import HUMAN
 from autorel.inference.labeller import Labeller, Routed
 from autorel.scoring.scorer import UNREADABLE
 from autorel.store.cascades import Cascade

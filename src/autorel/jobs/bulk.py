@@ -12,8 +12,9 @@ import pyarrow as pa
 
 from autorel.console import progress, say
 from autorel.data.grades import Scale
-from autorel.data.labels import merge_ratings, read_ratings
+from autorel.data.labels import read_ratings
 from autorel.data.pairs import Pairs, column_of
+from autorel.data.ratings import merge_ratings
 from autorel.data.titles import require_varied_titles
 from autorel.errors import AutorelError
 from autorel.inference.answers import count_failed, output_columns

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from autorel.console import duration
-from autorel.data.labels import HUMAN
+from autorel.data.ratings import HUMAN
 from autorel.inference.answers import count_failed
 from autorel.inference.labeller import Labeller
 from autorel.scoring.scorer import UNREADABLE

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
 from autorel.atomic import flush, write_bytes
-from autorel.data.labels import HUMAN
+from autorel.data.ratings import HUMAN
 from autorel.data.scores import Scores
 from autorel.errors import AutorelError, suggest
 from autorel.routing.router import VOTE_NAME
