@@ -25,7 +25,6 @@ from autorel.tables.reading import read_batches
 from autorel.tables.text import pair_key, query_hashes
 
 TIE_BREAK = 1e-9
-USUAL = Columns()
 
 
 class Row(NamedTuple):
@@ -64,10 +63,7 @@ class Picker:
     def choose(self, files: Sequence[File], encoding: str) -> pa.Table:
         """The rows of a ``Queue``: the least confident first, or in random order."""
         # compare writes the usual column names, whatever the labelled data's are.
-        needs = [
-            {own.names(name)[0]: f"columns.{text}" for name in (text, id) for own in (self.columns, USUAL)}
-            for text, id in zip(("query", "title"), IDS, strict=True)
-        ]
+        needs = [self.columns.either("query", "query_id"), self.columns.either("title", "product_id")]
         rng, bar, read = np.random.default_rng(self.seed), np.inf, 0
         kept: dict[object, tuple[float, dict[Row, None]]] = {}
         with progress("Reading", None) as update:
@@ -118,8 +114,7 @@ class Picker:
 
     def _columns(self, table: pa.Table, source: str) -> Columns:
         """The user's name for each column, or the usual one where this table lacks it."""
-        found = {role for role in vars(self.columns) if has_columns(table.column_names, self.columns.needs(role))}
-        columns = Columns(**{role: getattr(self.columns, role) for role in {*found, *self.named}})
+        columns = self.columns.found_in(table, keep=self.named)
         for role, key in (("query", "queries"), ("title", "products")):
             if not has_columns(table.column_names, columns.needs(role)):
                 raise AutorelError(

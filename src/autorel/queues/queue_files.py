@@ -1,6 +1,5 @@
 """A queue as the file that people fill in."""
 
-import io
 import re
 
 import pyarrow as pa
@@ -11,7 +10,6 @@ from autorel.queues import label_studio as studio
 from autorel.queues.queues import LABEL, Queue
 from autorel.store.workdir import refuse_workdir_file
 from autorel.tables.files import File
-from autorel.tables.formulas import GuardingWriter
 from autorel.tables.writing import check_writable, creating, output_format, write_table
 
 
@@ -44,12 +42,4 @@ def write_queue(queue: Queue, output: str, guard: bool = True) -> int:
     if queue.info.pick == "uncertain":
         table = table.append_column("grade", queue.scale.decode(queue.rows["grade"].to_numpy()))
         table = table.append_column("confidence", pc.round(queue.rows["confidence"], 3))
-    if (format := output_format(output)) not in ("csv", "tsv"):
-        return write_table(table, output)
-    writer = GuardingWriter(text := io.StringIO(), "," if format == "csv" else "\t")
-    writer.write_header(table.column_names)
-    for row in table.to_pylist():
-        (writer.write_row if guard else writer.plain.writerow)(list(row.values()))
-    with creating(output) as stream:
-        stream.write(text.getvalue().encode("utf-8-sig"))  # Excel reads UTF-8 only after a byte order mark.
-    return writer.count
+    return write_table(table, output, guard=guard, bom=True)
