@@ -50,7 +50,7 @@ class UniquePairs:
         grade[self._routed], confidence[self._routed] = state.grade, state.confidence
         stage[self._routed] = cascade.answered_by(state)
         causes = {self._routed[row]: cause for row, cause in routed.failures.items()}
-        for index in np.flatnonzero(grade < 0):
+        for index in np.flatnonzero(grade < 0).tolist():
             query, title = self._unique.queries[index], self._unique.titles[index]
             reason[index] = _reason(query, title, stage[index], causes.get(index, "it gave no usable answer"))
             stage[index] = None

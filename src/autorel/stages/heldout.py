@@ -63,7 +63,7 @@ def score_held_out(stage: Stage, labelled: Labelled, runtime: Runtime) -> tuple[
 
 def _check_failures(name: str, scorer: Scorer, pairs: Pairs, probabilities: np.ndarray) -> int:
     """Refuse a stage that scored too few of the rows. Returns how many it could not read."""
-    reasons = [scorer.failure(pairs.take([row])) for row in np.flatnonzero(np.isnan(probabilities).any(1))]
+    reasons = [scorer.failure(pairs.take([row])) for row in np.flatnonzero(np.isnan(probabilities).any(1)).tolist()]
     failures, unreadable = [reason for reason in reasons if reason != UNREADABLE], reasons.count(UNREADABLE)
     if unreadable > MAX_UNREADABLE * len(pairs):
         raise AutorelError(
