@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from routing import ratio_interval
 
 from autorel.console import format_table, say
 from autorel.data.scores import Scores
@@ -22,7 +23,7 @@ from autorel.routing.crossfit import Sample
 from autorel.routing.search import Sweep
 from autorel.routing.target import Target
 from autorel.routing.tuning import Tuner
-from autorel.stats import clustered_interval, ratio_interval
+from autorel.stats import clustered_interval
 from autorel.store.workdir import Workdir
 
 SPREAD = "{:+.1f} ({:+.1f} to {:+.1f})"
@@ -43,12 +44,10 @@ def compare(runs):
     for name, seeds in runs.items():
         tests = [scores.of_split("test") for scores, _ in seeds]
         grades = [test.probabilities[0].argmax(1) for test in tests]
-        figures = [
-            quality(t.labels, g, t.probabilities[0].max(1), t.grades) for t, g in zip(tests, grades, strict=True)
-        ]
+        figures = [quality(t.labels, g, t.probabilities[0].max(1), cost=0) for t, g in zip(tests, grades, strict=True)]
         rights.append(np.mean([each == tests[0].labels for each in grades], axis=0))
-        means = [np.mean([each[key] for each in figures]) for key in ("accuracy", "macro_f1", "kappa")]
-        each_seed = " ".join(f"{each['accuracy']:.3f}" for each in figures)
+        means = [np.mean([getattr(each, key) for each in figures]) for key in ("accuracy", "macro_f1", "kappa")]
+        each_seed = " ".join(f"{each.accuracy:.3f}" for each in figures)
         rows.append([name, *means, each_seed, np.mean([seconds for _, seconds in seeds])])
     print(format_table(["", "accuracy", "macro-F1", "kappa", "by seed", "training seconds"], rows))
     say("Gain in points: " + SPREAD.format(*clustered_interval(100 * (rights[1] - rights[0]), tests[0].groups)))
