@@ -23,8 +23,6 @@ MAX_LOSS = 0.001
 """The accuracy that an export may be expected to lose, taking float32's probabilities as the truth."""
 MAX_SHIFT = 0.025
 """The probability that an export may move between grades, on average."""
-FLOAT_SHARES = {"int8-tokens": 0.0, "int8-half": 0.5}
-"""Where plain int8 strays, each token gets its own scale, and these shares of the activations stay in float32."""
 CPU = torch.device("cpu")
 
 
@@ -101,9 +99,7 @@ def _exports(stage: Stage, encoder: PairEncoder, scratch: Path) -> Iterator[tupl
         quantiser = Quantiser(graph).fit(encoder.encode(sample.queries, sample.titles), scratch / "ranges" / GRAPH)
         save_graph(quantiser.quantised(), scratch / "int8" / GRAPH)
         yield "int8", scratch / "int8"
-        quantiser.refine()
-        for precision, share in FLOAT_SHARES.items():
-            save_graph(quantiser.quantised(by_token=True, float_share=share), scratch / precision / GRAPH)
-            yield precision, scratch / precision
+        save_graph(quantiser.refine().quantised(by_token=True), scratch / "int8-tokens" / GRAPH)
+        yield "int8-tokens", scratch / "int8-tokens"
     save_graph(graph, scratch / "float32" / GRAPH)
     yield "float32", scratch / "float32"

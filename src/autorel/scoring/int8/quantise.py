@@ -94,15 +94,13 @@ class Quantiser:
         factors = self.plans_[name].factors
         return np.ones(len(self.channels_[name].mean), np.float32) if factors is None else factors
 
-    def quantised(self, by_token: bool = False, float_share: float = 0) -> onnx.ModelProto:
-        """The graph in int8, but for the ``float_share`` of its activations that would suffer most."""
-        by_error = sorted(self.plans_, key=lambda name: -self.plans_[name].error)
-        chosen = set(by_error[int(np.ceil(float_share * len(by_error))) :])
+    def quantised(self, by_token: bool = False) -> onnx.ModelProto:
+        """The graph in int8, with a fixed scale for each activation or, ``by_token``, a scale for each token."""
         op = Builder("int8_")
         rounded: dict[str, Rounded] = {}
         absorbed: set[str] = set()
         for node in self.model.graph.node:
-            if node.input and node.input[0] in chosen and node in self.products[node.input[0]]:
+            if node.input and node in self.products.get(node.input[0], ()):
                 source = node.input[0]
                 if source not in rounded:
                     rounded[source] = self._round(op, source, by_token)
