@@ -5,7 +5,6 @@ a pair's answer does not depend on its neighbours.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,11 +16,7 @@ from autorel.models.encoding import Tokens
 from autorel.models.graphs.builder import OPSETS, Builder, save_graph
 from autorel.scoring.backend import plan_batches
 from autorel.scoring.cpu import feed, open_session, usable_cores
-from autorel.scoring.int8.activations import Channels, plan_quantisation
-from autorel.scoring.int8.weights import round_together, weight_steps
-
-WIDEST_COVARIANCE = 4096
-"""A wider activation's covariance would take more memory than its weights, which then round one by one."""
+from autorel.scoring.int8.scales import Channels, plan_quantisation, weight_steps
 
 
 class Rounded(NamedTuple):
@@ -58,37 +53,17 @@ class Quantiser:
         watched.graph.output.extend(helper.make_tensor_value_info(n, TensorProto.FLOAT, None) for n in self.products)
         save_graph(watched, scratch)
         del watched
-        self._sample, self._watched = sample, scratch
+        session = open_session(scratch, usable_cores())
         self.channels_ = {name: Channels() for name in self.products}
-        for name, values in self._activations():
-            self.channels_[name].add(values)
+        for rows in plan_batches(sample.lengths, 256, pad=False):
+            outputs = session.run(list(self.products), feed(session, sample, rows))
+            for name, values in zip(self.products, outputs, strict=False):
+                self.channels_[name].add(values.reshape(-1, values.shape[-1]))
         self.plans_ = {
             name: plan_quantisation(self.channels_[name], np.hstack([self._array(node.input[1]) for node in nodes]))
             for name, nodes in self.products.items()
         }
-        self.integers_: dict[str, np.ndarray] = {}
         return self
-
-    def refine(self) -> "Quantiser":
-        """Round the weights with less error, which costs another pass over the rows and nothing when serving."""
-        sums: dict[str, np.ndarray] = {}
-        for name, values in self._activations():
-            if values.shape[1] <= WIDEST_COVARIANCE:
-                scaled = (values - self.channels_[name].mean.astype(np.float32)) * self._factors(name)
-                sums[name] = sums.get(name, 0) + scaled.T @ scaled
-        for name, total in sums.items():
-            for node in self.products[name]:
-                weights = self._array(node.input[1]) / self._factors(name)[:, None]
-                self.integers_[node.output[0]] = round_together(weights / weight_steps(weights), total).astype(np.int8)
-        return self
-
-    def _activations(self) -> Iterator[tuple[str, np.ndarray]]:
-        """Each product's (tokens, channels) input, a batch at a time."""
-        session = open_session(self._watched, usable_cores())
-        for rows in plan_batches(self._sample.lengths, 256, pad=False):
-            values = session.run(list(self.products), feed(session, self._sample, rows))
-            for name, value in zip(self.products, values, strict=False):
-                yield name, value.reshape(-1, value.shape[-1])
 
     def _factors(self, name: str) -> np.ndarray:
         factors = self.plans_[name].factors
@@ -132,7 +107,7 @@ class Quantiser:
         """Write one product with the bias that follows it, and return the name of their result."""
         weights, factors, output = self._array(node.input[1]), self._factors(node.input[0])[:, None], node.output[0]
         steps = weight_steps(weights / factors).astype(np.float32)
-        integers = self.integers_[output] if output in self.integers_ else np.rint(weights / factors / steps)
+        integers = np.rint(weights / factors / steps)
         # The bias corrects the mean error that rounding the weights causes.
         bias = self.channels_[node.input[0]].mean @ (weights - integers * steps * factors)
         after = self.users[output]
