@@ -36,6 +36,8 @@ class TrackedSettings(Settings):
 class ProjectSettings(TrackedSettings, TableSettings, _Data):
     workdir: Annotated[Location, "The work directory."] = "runs/main"
     _: KW_ONLY
+    queries: Annotated[Tables, "Tables that give the text, and other columns, of each `query_id`."] = None
+    products: Annotated[Tables, "Tables that give the text, and other columns, of each `product_id`."] = None
     experiment: Annotated[str | None, "A named set of keys: `paper`, `plain`, `cpu` or your own."] = None
     seed: Annotated[int, "Seeds training and search, never the splits."] = 0
     device: Annotated[Device, "Where the stages score: `auto`, `cpu` or `gpu`."] = "auto"

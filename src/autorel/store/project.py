@@ -24,6 +24,8 @@ class ProjectState(Document):
 
     data: DataSpec | None = None
     scores: str | list[str] | None = None
+    queries: str | list[str] | None = None
+    products: str | list[str] | None = None
     columns: Columns = Columns()
     grades: list[str] | None = None
     ignore: list[str] = []
