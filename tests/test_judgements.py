@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from autorel import AutorelError
-from autorel.qrels.trec import RUN, read_trec
 from autorel.store.workdir import Workdir
 from autorel.tables.files import File
+from autorel.tables.formats.trec import RUN
 
 QRELS = "1 0 101 3\n1 0 102 0\n1 0 103 2\n"
 TREC_RUN = "1 Q0 101 1 3 a\n1 Q0 103 2 2 a\n1 Q0 102 3 1 a\n"
@@ -208,7 +208,7 @@ def test_a_huge_trec_line_is_refused_without_being_read(name, opener):
     tracemalloc.start()
     try:
         with pytest.raises(AutorelError, match="line 4: a field may hold"):
-            read_trec(File.at(name), RUN, "utf-8")
+            RUN.read(File.at(name), "utf-8")
         assert tracemalloc.get_traced_memory()[1] < 70_000_000
     finally:
         tracemalloc.stop()

@@ -9,13 +9,14 @@ import pyarrow as pa
 from autorel.console import say
 from autorel.errors import AutorelError
 from autorel.qrels.catalogue import Catalogue, product_of, query_of
-from autorel.qrels.grading import Grading
-from autorel.qrels.inputs import QUERY, Entity
+from autorel.qrels.grading import ContinuousScale, Grading
+from autorel.qrels.inputs import PRODUCT, QUERY, Entity
 from autorel.qrels.judgements import Judgements
 from autorel.qrels.keys import KeyIndex
 from autorel.qrels.ratings import Ratings
 from autorel.tables.cells import to_numbers
 from autorel.tables.columns import find_column
+from autorel.tables.formats.opensearch import RatedQuery
 from autorel.tables.reading import concatenate
 
 
@@ -90,12 +91,22 @@ class ExportRows:
             raise index.no_text(index.shown(codes[texts.index("")]))
         return texts
 
+    def by_query(self, format: str, ratings: Sequence[float]) -> list[RatedQuery]:
+        ids, texts, products = self.keys(QUERY), self.texts(QUERY), self.ids(PRODUCT, format)
+        return [
+            RatedQuery(ids[rows[0]], texts[rows[0]], {products[row]: ratings[row] for row in rows})
+            for rows in self.groups
+        ]
+
     def whole_ratings(self, format: str, lowest: int, highest: int) -> list[int]:
         for grade, number in zip(self.grading.scale.names, self.numbers.tolist(), strict=True):
             if not number.is_integer() or not lowest <= number <= highest:
+                fix = f"Give a number for each of {self.grading.scale} with gains=[…]."
+                if isinstance(self.grading.scale, ContinuousScale):
+                    fix = "Round the labels, or choose format=quepid, opensearch or pairs."
                 raise AutorelError(
                     f"format={format} holds whole numbers from {lowest} to {highest}, and the grade {grade} would be "
-                    f"{number:g}. Give a number for each of {self.grading.scale} with gains=[…]."
+                    f"{number:g}. {fix}"
                 )
         return self.ratings.astype(int).tolist()
 

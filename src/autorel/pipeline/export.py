@@ -6,18 +6,19 @@ import pyarrow as pa
 
 from autorel.console import say
 from autorel.errors import AutorelError, suggest
-from autorel.exports import judgement_lists, training_sets
+from autorel.exports import training_sets
 from autorel.exports.rows import ExportRows
 from autorel.pipeline.command import Result, command
 from autorel.pipeline.inputs import files_of, grading_of, order_of, refuse_idle_keys, sources_of
 from autorel.pipeline.project import Project
 from autorel.qrels.catalogue import Catalogue
-from autorel.qrels.inputs import InputTable
+from autorel.qrels.inputs import PRODUCT, QUERY, InputTable
 from autorel.qrels.ratings import model_ratings
 from autorel.qrels.runs import Run
 from autorel.settings.export import ExportSettings
 from autorel.store.workdir import refuse_workdir_file
 from autorel.tables.files import File, refuse_overwrite
+from autorel.tables.formats import opensearch, quepid, trec
 from autorel.tables.writing import creating, output_format, write_table
 
 KEYS = {
@@ -134,15 +135,20 @@ def _contents(
     output = File.at(str(settings.output))
     match format:
         case "qrels":
-            return [judgement_lists.qrels(graded)]
+            ids = graded.ids(QUERY, format), graded.ids(PRODUCT, format)
+            return [trec.write_qrels(*ids, graded.whole_ratings(format, -127, 127))]
         case "quepid":
-            return [judgement_lists.quepid(graded)]
+            return [quepid.write_ratings(graded.texts(QUERY), graded.ids(PRODUCT, format), graded.ratings.tolist())]
         case "opensearch":
-            name = settings.name or output.plain_name.stem[: judgement_lists.MAX_LIST_NAME]
-            return [*judgement_lists.opensearch(graded, name, settings.nested_limit)]
+            name = settings.name or output.plain_name.stem[: opensearch.MAX_LIST_NAME]
+            queries = graded.by_query(format, graded.ratings.tolist())
+            return [*opensearch.write_lists(queries, name, settings.nested_limit)]
         case "elasticsearch":
-            field, k = settings.require("field", "title"), settings.k
-            return [judgement_lists.elasticsearch(graded, str(settings.index), field, k, settings.check_index)]
+            queries, field = (
+                graded.by_query(format, graded.whole_ratings(format, 0, 127)),
+                settings.require("field", "title"),
+            )
+            return [opensearch.write_rank_eval(queries, str(settings.index), field, settings.k, settings.check_index)]
         case "pairs":
             return [training_sets.pairs(graded)]
         case "triplets":

@@ -6,17 +6,13 @@ from dataclasses import replace
 from autorel.errors import AutorelError
 from autorel.pipeline.project import Project
 from autorel.qrels.grading import Grading, choose_scale
-from autorel.qrels.inputs import PRODUCT, QUERY, InputTable, read_input
+from autorel.qrels.inputs import InputTable, read_input
 from autorel.qrels.ratings import Ratings
 from autorel.qrels.runs import RunOrder
-from autorel.qrels.trec import QRELS, RUN
 from autorel.queues.queues import restored
 from autorel.routing.router import VOTE_NAME
 from autorel.settings.compare import JudgementSettings
 from autorel.tables.files import File, find_files
-
-LAYOUTS = {"runs": RUN, "labels": QRELS, "human": QRELS, "input": QRELS}
-ENTITIES = {"queries": [QUERY], "products": [PRODUCT]}
 
 
 def files_of(settings: JudgementSettings, *keys: str) -> list[File]:
@@ -24,11 +20,11 @@ def files_of(settings: JudgementSettings, *keys: str) -> list[File]:
 
 
 def sources_of(project: Project[JudgementSettings], key: str) -> list[InputTable]:
-    state, entities = project.state, ENTITIES.get(key, [QUERY, PRODUCT])
-    files = files_of(project.settings, key)
-    sources = [read_input(file, state.columns, state.encoding, LAYOUTS.get(key), entities) for file in files]
+    """The files of a key. Any key but ``runs``, ``queries`` and ``products`` gives labels."""
+    state, content = project.state, key if key in ("runs", "queries", "products") else "labels"
+    sources = [read_input(file, state.columns, state.encoding, content) for file in files_of(project.settings, key)]
     # A review queue may have been through a spreadsheet, which turns the id 007 into 7.
-    if LAYOUTS.get(key) is QRELS:
+    if content == "labels":
         return [replace(each, table=restored(each.table, project.home)) for each in sources]
     return sources
 

@@ -40,7 +40,7 @@ class Catalogue:
         """The pair of each row, or of some rows."""
         for index in (self.queries, self.products):
             if index.blank >= 0 and (blank := index.codes[source][rows] == index.blank).any():
-                where = source.where(np.arange(len(source))[rows][blank][0])
+                where = source.where(int(np.argmax(blank)), rows)
                 raise AutorelError(f"{where} has no {index.role}. Fill it in, or remove the row.")
         return self.queries.codes[source][rows].astype(np.int64) << 32 | self.products.codes[source][rows]
 

@@ -6,11 +6,28 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autorel.data.grades import KNOWN, Scale, count_values, infer_scale, whole_grades
+from autorel.data.grades import KNOWN, Scale, count_values, infer_scale, parse_label, whole_grades
 from autorel.errors import AutorelError
 from autorel.qrels.ratings import Ratings
+from autorel.tables.text import as_text
 
 SIGNIFICANCE = 0.001
+
+
+class ContinuousScale(Scale):
+    """Fractional labels, such as a click model's. Each different number is a grade, and there may be any number."""
+
+    def __post_init__(self) -> None:
+        pass
+
+    def __str__(self) -> str:
+        return f"[{self.names[0]} to {self.names[-1]}]"
+
+    def lowest_from(self, label: str) -> int | None:
+        """The index of the lowest grade that reaches a number, if any does."""
+        number = parse_label(label)
+        index = int(np.searchsorted(self.numbers or [], number)) if isinstance(number, float) else len(self)
+        return index if index < len(self) else None
 
 
 @dataclass(frozen=True)
@@ -37,7 +54,8 @@ class Grading:
                 "If there are other grades, list them all with grades=[…]."
             )
         fair = max(1, int(np.argmax(own > 0)))
-        lowest_relevant = fair if relevant is None else scale.index(relevant)
+        find = scale.lowest_from if isinstance(scale, ContinuousScale) else scale.index
+        lowest_relevant = fair if relevant is None else find(relevant)
         if not lowest_relevant:
             raise AutorelError(f"relevant={relevant} must be one of the grades {scale}, other than the worst.")
         return cls(scale, own if gains is None else np.array(gains, float), lowest_relevant, min(fair, lowest_relevant))
@@ -68,6 +86,10 @@ def choose_scale(
     if not counts:
         raise AutorelError(f"{origin} has no graded row.")
     if all(isinstance(value, float) for value in counts):
+        # trec_eval would cut a fraction off, so one in TREC qrels has no clear meaning.
+        tables = (file.spellings for file in files if not file.source.trec)
+        if not size and any(float(value) % 1 for labels in tables for value in count_values(labels)):
+            return ContinuousScale(tuple(map(as_text, sorted({0.0, *counts}))))
         # A sample may lack a grade, so only a wide gap shows a stray one. With gains=, every number is meant.
         return _numbered_scale(set(whole_grades(counts, origin, gap=None if size else 3)), size)
     if known := next(filter(suits, map(Scale, KNOWN)), None):

@@ -1,7 +1,7 @@
 """One input file, with the columns that name its queries and products."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +10,12 @@ import pyarrow.compute as pc
 
 from autorel.data.titles import require_varied_titles
 from autorel.errors import AutorelError
-from autorel.qrels.trec import RUN, Layout, read_trec
-from autorel.tables.cells import EXACT_IN_A_FLOAT, texts
-from autorel.tables.columns import Columns, find_column, has_columns
+from autorel.tables.cells import EXACT_IN_A_FLOAT, to_values
+from autorel.tables.columns import RATER, Columns, IfPresent, Needs, find_column, has_columns
 from autorel.tables.files import File
-from autorel.tables.reading import concatenate, read_batches
-from autorel.tables.text import fold
+from autorel.tables.formats import TREC_QRELS, TREC_RUN, LineFormat
+from autorel.tables.reading import concatenate, format_of, read_batches, refusing_damage
+from autorel.tables.text import fold, joined_text
 
 USUAL = Columns()
 LOCALE_COLUMNS = ("locale", "product_locale", "language", "market", "marketplace", "country")
@@ -59,7 +59,7 @@ class InputTable:
         assert column is not None
         if column.type in (pa.string(), pa.large_string()) or pa.types.is_integer(column.type):
             return column.cast(pa.string()).fill_null("")
-        return pa.chunked_array([texts(column)], pa.string())
+        return pa.chunked_array([[joined_text(value) for value in to_values(column)]], pa.string())
 
     def ids(self, entity: Entity) -> pa.ChunkedArray:
         """The ids without outer spaces, and without the ``.0`` that they all gain in a column of floats."""
@@ -107,29 +107,37 @@ class InputTable:
         name = next(filter(self.holds, LOCALE_COLUMNS), None)
         return [fold(cell) for cell in self.strings(name).take(rows).to_pylist()] if name else [""] * len(rows)
 
-    def where(self, row: int) -> str:
-        return f"{self.file.name}, row {row + 1}"
+    def where(self, row: int, among: np.ndarray | slice = slice(None)) -> str:
+        """A row's name for a message. With ``among``, ``row`` counts only those rows."""
+        return f"{self.file.name}, row {np.arange(len(self))[among][row] + 1}"
 
 
-def read_input(
-    file: File, columns: Columns, encoding: str, layout: Layout | None, entities: Sequence[Entity] = (QUERY, PRODUCT)
-) -> InputTable:
-    """Read a table that has an id or a text for each of the ``entities``, or a TREC file of this ``layout``."""
-    if layout and (table := read_trec(file, layout, encoding)) is not None:
-        source = InputTable(file, table, USUAL, trec=True, is_run=layout is RUN)
+def needs_of(content: str, columns: Columns) -> Needs:
+    """What a file of "labels", "runs", "queries" or "products" must have, and the columns that it may have."""
+    needs = [
+        columns.either(entity.id, entity.text)
+        for entity in (QUERY, PRODUCT)
+        if content in ("labels", "runs", entity.key)
+    ]
+    if content == "labels":
+        return [*needs, IfPresent(dict.fromkeys([*columns.names("label"), "label"], "columns.label")), RATER]
+    return [*needs, IfPresent(score="rank", rank="rank")] if content == "runs" else needs
+
+
+def read_input(file: File, columns: Columns, encoding: str, content: str) -> InputTable:
+    """Read a file of "labels", "runs", "queries" or "products", in any format."""
+    needs = needs_of(content, columns)
+    if isinstance(format := format_of(file, needs, encoding), LineFormat):
+        with refusing_damage(file):  # Whole, since batches would only slow down a run of millions of lines.
+            table = format.read(file, encoding)
+        source = InputTable(file, table, USUAL, trec=format in (TREC_RUN, TREC_QRELS), is_run=content == "runs")
     else:
-        needs = [
-            {own.names(role)[0]: f"columns.{role}" for role in (entity.id, entity.text) for own in (columns, USUAL)}
-            for entity in entities
-        ]
         table = concatenate(list(read_batches(file, needs, encoding)))
-        names = asdict(columns).items()
-        own = {role: name for role, name in names if has_columns(table.column_names, columns.needs(role))}
-        source = InputTable(file, table, Columns(**own), is_run=layout is RUN)
-        for entity in entities:
-            if not source.has(entity.id) and not source.has(entity.text):
+        source = InputTable(file, table, columns.found_in(table), is_run=content == "runs")
+        for entity in (QUERY, PRODUCT):
+            if content in ("labels", "runs", entity.key) and not source.has(entity.id) and not source.has(entity.text):
                 raise AutorelError(f"{file.name} lacks one of the columns {columns.names(entity.text)}. Add it.")
-        if PRODUCT in entities:
+        if content != "queries":
             require_varied_titles(table, source.columns, file.name, rows_per_query=2)
     if not len(source):
         raise AutorelError(f"{file.name} has no rows.")

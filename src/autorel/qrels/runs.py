@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 import numpy as np
@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from autorel.console import say
 from autorel.errors import AutorelError
 from autorel.qrels.catalogue import Catalogue, product_of, query_of
-from autorel.qrels.inputs import InputTable
+from autorel.qrels.inputs import PRODUCT, InputTable
 from autorel.stats import ROUNDING
 from autorel.tables.cells import to_numbers
 from autorel.tables.columns import find_column
@@ -27,23 +27,25 @@ class RunOrder:
     score: str | None = None
     rank: str | None = None
 
-    def read(self, source: InputTable, queries: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        """Each row's score, highest first, and its rank if the file has ranks to break ties with."""
+    def read(
+        self, source: InputTable, rows: np.ndarray | slice, queries: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """The score of each of the ``rows``, highest first, and its rank if the file has ranks to break ties with."""
         named = [] if source.trec else [(self.score, True), (self.rank, False)]
         choices = [*named, ("score", True), ("rank", False)]
         name, is_score = next(((n, is_score) for n, is_score in choices if n and source.holds(n)), (None, False))
         if name is None:
             raise AutorelError(f"{source.file.name} has no column 'score' or 'rank'. Name yours with score= or rank=.")
-        values = _numbers(source, name) if is_score else _ranks(source, name)
+        values = (_numbers if is_score else _ranks)(source, name)[rows]
         if len(empty := np.flatnonzero(np.isnan(values))):
-            raise AutorelError(f"{source.where(empty[0])} has no {name}. Give it one, or remove the row.")
+            raise AutorelError(f"{source.where(empty[0], rows)} has no {name}. Give it one, or remove the row.")
         if not is_score:
             return -values, values
         ranks, rank_name = None, self.rank if self.rank and source.holds(self.rank) else "rank"
         if source.holds(rank_name):
             with suppress(AutorelError):  # Beside scores, a column 'rank' that holds no numbers means something else.
-                ranks = _ranks(source, rank_name)
-        if ranks is not None and name != self.score and _is_distance(source, queries, values, ranks):
+                ranks = _ranks(source, rank_name)[rows]
+        if ranks is not None and name != self.score and _is_distance(source, rows, queries, values, ranks):
             say(f"{source.file.name}: the score rises with the rank, as a distance does, so the rank sets the order.")
             return -ranks, ranks
         return values, ranks
@@ -56,22 +58,24 @@ def _numbers(source: InputTable, name: str) -> np.ndarray:
 def _ranks(source: InputTable, name: str) -> np.ndarray:
     """Ranks are whole, so among whole numbers 1,000 is a thousand and not a decimal."""
     cells = pc.utf8_trim_whitespace(source.strings(name))
-    if pc.all(pc.match_substring_regex(cells, r"^(\d+|[1-9]\d{0,2}(,\d{3})+)$")).as_py():
-        return pc.replace_substring(cells, ",", "").cast(pa.float64()).to_numpy()
+    if pc.all(pc.match_substring_regex(cells, r"^(\d*|[1-9]\d{0,2}(,\d{3})+)$")).as_py():
+        return pc.if_else(pc.equal(cells, ""), None, pc.replace_substring(cells, ",", "")).cast(pa.float64()).to_numpy()
     return _numbers(source, name)
 
 
-def _is_distance(source: InputTable, queries: np.ndarray, scores: np.ndarray, ranks: np.ndarray) -> bool:
+def _is_distance(
+    source: InputTable, rows: np.ndarray | slice, queries: np.ndarray, scores: np.ndarray, ranks: np.ndarray
+) -> bool:
     """Whether scores only rise down the ranks. If they both rise and fall, either column could be the order."""
-    rows = np.lexsort((-scores, ranks, queries))
-    above, below = rows[:-1], rows[1:]
+    order = np.lexsort((-scores, ranks, queries))
+    above, below = order[:-1], order[1:]
     steps = (queries[above] == queries[below]) & (ranks[above] < ranks[below])
     steps &= ~np.isclose(scores[above], scores[below], rtol=ROUNDING, atol=0)
     rises = steps & (scores[below] > scores[above])
     if rises.any() and ((steps & ~rises).any() or np.isnan(ranks).any()):
         raise AutorelError(
-            f"{source.where(below[rises][0])} has a higher score than the result ranked before it, so the columns "
-            "give two different orders. Choose one with score=score or rank=rank."
+            f"{source.where(below[rises][0], rows)} has a higher score than the result ranked before it, so the "
+            "columns give two different orders. Choose one with score=score or rank=rank."
         )
     return bool(rises.any())
 
@@ -81,6 +85,7 @@ class Run:
     """``candidates`` has all the run's pairs, sorted. ``pairs`` has each query's top results, with ``ranks`` from 0.
 
     ``rounded`` counts the top results that tie with the next only because scores are compared as 32-bit floats.
+    ``empty`` has the queries for which the run says that there are no results.
     """
 
     name: str
@@ -88,15 +93,19 @@ class Run:
     pairs: np.ndarray
     ranks: np.ndarray
     rounded: int
+    empty: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
 
     @classmethod
     def read(cls, name: str, source: InputTable, catalogue: Catalogue, order: RunOrder, depth: int) -> "Run":
-        pairs = catalogue.pairs(source)
+        results, empty = _results_and_empty_queries(source, catalogue)
+        pairs = catalogue.pairs(source, results)
+        if not len(pairs):
+            return cls(name, pairs, pairs, pairs, 0, empty)
         candidates = np.sort(pairs)
         if len(twice := np.flatnonzero(candidates[1:] == candidates[:-1])):
             fix = "Keep one." if catalogue.products.by_id else "If they are two products, give every file product ids."
             raise AutorelError(f"{source.file.name} lists {catalogue.shown(candidates[twice[0]])} twice. {fix}")
-        scores, given_ranks = order.read(source, query_of(pairs))
+        scores, given_ranks = order.read(source, results, query_of(pairs))
         sort_keys = _sort_keys(pairs, scores)
         rows = _first_rows(pairs, sort_keys, given_ranks, catalogue.products.keys, depth)
         ranks = indices_in_groups(query_of(pairs[rows]))
@@ -112,10 +121,21 @@ class Run:
             )
         tied = np.flatnonzero(ties & (ranks[:-1] < depth))
         rounded = ~np.isclose(scores[rows[tied]], scores[rows[tied + 1]], rtol=ROUNDING, atol=0)
-        return cls(name, candidates, pairs[rows[ranks < depth]], ranks[ranks < depth], int(rounded.sum()))
+        return cls(name, candidates, pairs[rows[ranks < depth]], ranks[ranks < depth], int(rounded.sum()), empty)
 
     def top(self, k: int) -> tuple[np.ndarray, np.ndarray]:
         return self.pairs[self.ranks < k], self.ranks[self.ranks < k]
+
+
+def _results_and_empty_queries(source: InputTable, catalogue: Catalogue) -> tuple[np.ndarray | slice, np.ndarray]:
+    """The rows that are results, and the queries that have none. Such a query has one row, which names no product."""
+    queries, products = catalogue.queries.codes[source], catalogue.products
+    if products.blank < 0:
+        return slice(None), np.zeros(0, np.int64)
+    is_empty = (products.codes[source] == products.blank) & (np.bincount(queries)[queries] == 1)
+    if source.has(PRODUCT.id):  # Where products match by title, a result may lack its title.
+        is_empty &= pc.equal(source.ids(PRODUCT), "").to_numpy()
+    return np.flatnonzero(~is_empty), np.sort(queries[is_empty]).astype(np.int64)
 
 
 def indices_in_groups(groups: np.ndarray) -> np.ndarray:

@@ -6,11 +6,27 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from autorel.errors import AutorelError
-from autorel.tables.cells import texts
-from autorel.tables.text import as_text, clean, fold
+from autorel.tables.cells import to_values
+from autorel.tables.text import as_text, clean, fold, joined_text
 
 Needs = Sequence[Mapping[str, str]]
 """The columns that a table must have. Each entry maps a column's accepted names to the setting that changes them."""
+
+
+class IfPresent(dict[str, str]):
+    """An entry of ``Needs`` for a column that is used if the table has it."""
+
+
+RATER = IfPresent(rater="rater")
+
+
+def content_of(needs: Needs) -> str:
+    """What a file with these needs holds: "labels", "runs", "pairs", "queries", "products", or "" for anything else."""
+    keys = {key.removeprefix("columns.") for need in needs for key in need.values()}
+    if keys & {"label", "rank"}:
+        return "labels" if "label" in keys else "runs"
+    has_queries, has_products = keys & {"query", "query_id"}, keys & {"title", "product_id"}
+    return "pairs" if has_queries and has_products else "queries" if has_queries else "products" if has_products else ""
 
 
 @dataclass(frozen=True)
@@ -28,7 +44,11 @@ class Columns:
         return [names] if isinstance(names, str) else list(names)
 
     def needs(self, *roles: str) -> Needs:
-        return [{name: f"columns.{role}"} for role in roles for name in self.names(role)]
+        """The columns of these roles. Labels also bring any ids and raters that the file has."""
+        needs: list[Mapping[str, str]] = [{name: f"columns.{role}"} for role in roles for name in self.names(role)]
+        if "label" in roles:
+            needs += [*map(IfPresent, self.needs("query_id", "product_id")), RATER]
+        return needs
 
     def either(self, *roles: str) -> Mapping[str, str]:
         """A need that any of these roles meets, under the user's name or the usual one."""
@@ -44,7 +64,7 @@ class Columns:
         parts = [find_column(table, name) for name in self.names(role)]
         if any(part is None for part in parts):
             return None
-        return [clean(" ".join(row)) for row in zip(*map(texts, parts), strict=True)]
+        return [clean(" ".join(map(joined_text, row))) for row in zip(*map(to_values, parts), strict=True)]
 
     def pairs(self, table: pa.Table) -> tuple[list[str], list[str]]:
         """Each row's query and title, as the models see them."""
@@ -62,16 +82,16 @@ def find_column(table: pa.Table, name: str) -> pa.ChunkedArray | None:
 
 def has_columns(header: Sequence[object], needs: Needs) -> bool:
     present = {fold(as_text(name)) for name in header}
-    return all(present & set(map(fold, need)) for need in needs)
+    return all(present & set(map(fold, need)) for need in needs if not isinstance(need, IfPresent))
 
 
-def require_columns(header: Sequence[str], needs: Needs, source: str) -> None:
+def require_columns(header: Sequence[str], needs: Needs, source: str, hint: str = "") -> None:
     if missing := [need for need in needs if not has_columns(header, [need])]:
         lacks = ", no column ".join(" or ".join(map(repr, need)) for need in missing)
         shown = ", ".join(repr(name[:40]) for name in header[:20])
         keys = dict.fromkeys(f"{key}=NAME" for need in missing if (key := next(iter(need.values()))))
         fix = f" Name yours with {' '.join(keys)}." if keys else ""
-        raise AutorelError(f"{source} has no column {lacks}; it has {shown}.{fix}")
+        raise AutorelError(f"{source} has no column {lacks}; it has {shown}.{fix}{hint}")
 
 
 def add_columns(table: pa.Table, new: Mapping[str, pa.Array | pa.ChunkedArray]) -> pa.Table:

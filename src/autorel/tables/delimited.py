@@ -13,7 +13,8 @@ from functools import cache
 from itertools import islice
 
 from autorel.errors import AutorelError
-from autorel.tables.columns import Needs, has_columns
+from autorel.tables.aliases import could_meet
+from autorel.tables.columns import Needs
 from autorel.tables.files import File
 from autorel.tables.formulas import may_be_guarded, restored
 from autorel.tables.limits import HEADER_WITHIN, MAX_ROW, too_long
@@ -69,7 +70,7 @@ def _separator(text: str, needs: Needs) -> str:
     widths = Counter(dict.fromkeys(SEPARATORS, 0))
     for line in islice(filter(None, (match[0].strip() for match in LINE.finditer(text))), HEADER_WITHIN):
         splits = {separator: _split(line, separator) for separator in SEPARATORS}
-        if fitting := [separator for separator, fields in splits.items() if has_columns(fields, needs)]:
+        if fitting := [separator for separator, fields in splits.items() if could_meet(fields, needs)]:
             return max(fitting, key=lambda separator: len(splits[separator]))
         widths.update({separator: len(fields) for separator, fields in splits.items()})
     return widths.most_common(1)[0][0]

@@ -159,17 +159,19 @@ def find_files(tables: Any, key: str = "table") -> list[File]:
     if isinstance(tables, list | tuple):
         return [file for number, each in enumerate(tables, 1) for file in find_files(each, f"{key}{number}")]
     if isinstance(tables, str | os.PathLike):
-        return _expand(File.at(os.fspath(tables)))
+        return _expand(File.at(os.fspath(tables)), key)
     if tables is None or isinstance(tables, File):
         return [tables] if tables else []
     return [Frame(None, key, f"The data frame {key}", key, as_arrow(tables, name=key))]
 
 
-def _expand(place: File) -> list[File]:
+def _expand(place: File, key: str) -> list[File]:
     system = place.system
     if system.isfile(place.path):  # Before globbing, so that "labels [final].csv" means itself.
         return [place]
     if system.isdir(place.path):
+        if beir := _beir_files(place, key):
+            return beir
         inside = {path: PurePosixPath(path).relative_to(place.path) for path in system.find(place.path)}
         # Hidden files, Spark's _SUCCESS and Excel's ~$ locks are not data.
         visible = [path for path, rest in inside.items() if not any(p.startswith((".", "_", "~$")) for p in rest.parts)]
@@ -181,6 +183,22 @@ def _expand(place: File) -> list[File]:
     if not files:
         raise AutorelError(f"There is no file {place.name}. Check the path.")
     return files
+
+
+def _beir_files(folder: File, key: str) -> list[File]:
+    """The files that a key takes from a BEIR folder; none from any other folder.
+
+    Training takes every split's labels. Anything else takes the test split's, or else the dev split's, as BEIR does.
+    """
+
+    def existing(*names: str) -> list[File]:
+        paths = [posixpath.join(folder.path, name) for name in names]
+        return [File(folder.system, path, path) for path in paths if folder.system.isfile(path)]
+
+    splits, key = existing("qrels/test.tsv", "qrels/dev.tsv", "qrels/train.tsv"), key.rstrip("0123456789")
+    if not splits or len(texts := existing("queries.jsonl", "corpus.jsonl")) < 2:
+        return []
+    return {"queries": texts[:1], "products": texts[1:], "data": splits}.get(key, splits[:1])
 
 
 def refuse_overwrite(output: str, inputs: Sequence[File]) -> None:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from autorel.errors import AutorelError
 from autorel.tables.columns import add_columns, names_beside
-from autorel.tables.text import as_text, clean, fold
+from autorel.tables.text import as_text, clean, fold, joined_text
 
 
 def _is_from(library: str, table: Any) -> bool:
@@ -19,7 +19,7 @@ def _is_from(library: str, table: Any) -> bool:
 def as_texts(values: Iterable[Any]) -> list[str]:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         values = values.to_pylist()
-    return [clean(value if type(value) is str else as_text(value)) for value in values]
+    return [clean(joined_text(value)) for value in values]
 
 
 def as_arrow(table: Any, only: Sequence[str] | None = None, name: str = "The table") -> pa.Table:

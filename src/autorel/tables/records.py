@@ -1,4 +1,4 @@
-"""The records of a JSON Lines file or a JSON array."""
+"""The records of a JSON Lines file, a JSON array or one JSON object."""
 
 import json
 from collections.abc import Iterator
@@ -11,22 +11,34 @@ from autorel.tables.limits import MAX_JSON_ARRAY, MAX_JSON_DEPTH, MAX_ROW, too_l
 SHAPE = 'The file must hold one object a line, or one array of objects, such as {"query": …, "title": …}.'
 
 
-def json_records(file: File, encoding: str) -> Iterator[dict[str, Any]]:
+def json_records(file: File, encoding: str, hint: str = "") -> Iterator[dict[str, Any]]:
+    """``hint`` ends the error for JSON that does not hold objects."""
     with file.open_text(encoding) as stream:
+        may_be_one_object = file.format != "jsonl"
         for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW + 1), ""), 1):
-            if line.lstrip().startswith("["):
+            start = line.strip()
+            if start.startswith("[") or (may_be_one_object and start.startswith("{") and not _is_json(line)):
                 if len(text := line + stream.read(MAX_JSON_ARRAY + 1 - len(line))) > MAX_JSON_ARRAY:
                     raise AutorelError(
-                        f"{file.name} is an array of over {MAX_JSON_ARRAY:,} characters. Use JSON Lines."
+                        f"{file.name} is an array or object of over {MAX_JSON_ARRAY:,} characters. Use JSON Lines."
                     )
-                yield from _parse(text, file, number)
+                yield from _parse(text, file, number, hint)
             elif len(line) > MAX_ROW:
                 raise too_long(f"{file.name}, line {number}")
-            elif line.strip():
-                yield from _parse(line.rstrip(), file, number)
+            elif start:
+                may_be_one_object = False
+                yield from _parse(line.rstrip(), file, number, hint)
 
 
-def _parse(text: str, file: File, line: int) -> list[dict[str, Any]]:
+def _is_json(line: str) -> bool:
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return len(line) <= MAX_ROW
+
+
+def _parse(text: str, file: File, line: int, hint: str) -> list[dict[str, Any]]:
     """The records in a text that starts on this line of the file."""
     try:
         records = parsed if isinstance(parsed := json.loads(text), list) else [parsed]
@@ -40,7 +52,7 @@ def _parse(text: str, file: File, line: int) -> list[dict[str, Any]]:
         raise AutorelError(f"{file.name}, from line {line}: a number has too many digits. Put it in quotes.") from error
     for number, record in enumerate(records, 1):
         if type(record) is not dict:
-            raise AutorelError(f"{file.name}, from line {line}: item {number} is not an object. {SHAPE}")
+            raise AutorelError(f"{file.name}, from line {line}: item {number} is not an object. {SHAPE}{hint}")
     return records
 
 

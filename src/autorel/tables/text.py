@@ -1,9 +1,12 @@
 """Text normalisation, and hashes of queries and pairs."""
 
+import ast
 import hashlib
 import json
 import unicodedata
 from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -29,6 +32,23 @@ def as_text(value: object) -> str:
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     return value.decode() if isinstance(value, bytes) else str(value)
+
+
+def as_list(value: object) -> list[Any]:
+    """The items of a list, or of a list that was written as text, by JSON or by pandas. Any other cell is one item."""
+    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                if isinstance(items := parse(value), list):
+                    return items
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def joined_text(value: object) -> str:
+    """A cell as text, with the items of a list joined, as a search engine's multi-valued field needs."""
+    if isinstance(value, str) and not value.startswith(('["', "['")):  # A title such as "[2024]" is no list.
+        return value
+    return " ".join(map(as_text, as_list(value)))
 
 
 def pair_key(query: str, title: str) -> bytes:
