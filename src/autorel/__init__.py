@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from autorel.pipeline.export import export
     from autorel.pipeline.fit import fit
     from autorel.pipeline.review import review
+    from autorel.pipeline.search import search
     from autorel.pipeline.train import train
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "export",
     "fit",
     "review",
+    "search",
     "train",
 ]
 

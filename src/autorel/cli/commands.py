@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import autorel
+from autorel.errors import AutorelError
 from autorel.settings.annotate import AnnotateSettings
 from autorel.settings.base import Settings, Tables
 from autorel.settings.compare import CompareSettings
 from autorel.settings.export import ExportSettings
 from autorel.settings.project import CascadeSettings, EvaluateSettings, FitSettings, TrainSettings
 from autorel.settings.review import ReviewSettings
+from autorel.settings.search import SearchSettings
 from autorel.settings.values import as_typed, parse_value
 
 if TYPE_CHECKING:
@@ -23,6 +25,7 @@ COMMANDS: dict[str, type[Settings]] = {
     "cascade": CascadeSettings,
     "evaluate": EvaluateSettings,
     "annotate": AnnotateSettings,
+    "search": SearchSettings,
     "compare": CompareSettings,
     "review": ReviewSettings,
     "export": ExportSettings,
@@ -42,6 +45,8 @@ def run_command(command: str, typed: Mapping[str, str]) -> "Result":
     """Call a command's function, and print its summary."""
     known = COMMANDS[command].known_keys()
     texts = {name for name, key in known.items() if key.is_text}
+    if command == "search" and typed.get("output", "null") == "null":  # Only Python can keep a run without a file.
+        raise AutorelError("search needs output=, as in output=run.parquet.")
     result = getattr(autorel, command)(**{key: parse_value(key, text, key not in texts) for key, text in typed.items()})
     print(result)
     return result

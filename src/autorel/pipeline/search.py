@@ -1,0 +1,162 @@
+"""``search``: a run from a live search engine."""
+
+import hashlib
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+
+from autorel.console import duration, progress, say
+from autorel.errors import AutorelError
+from autorel.pipeline.command import Result, command
+from autorel.pipeline.inputs import sources_of
+from autorel.pipeline.project import Project
+from autorel.qrels.engines.connection import Connection, Credentials
+from autorel.qrels.engines.fetching import fetch
+from autorel.qrels.engines.hits import Hit, parse_fields
+from autorel.qrels.engines.journal import Journal, open_journal
+from autorel.qrels.engines.run_table import read_queries, run_table
+from autorel.qrels.engines.services import SERVICES, SearchSpec, Service
+from autorel.qrels.engines.template import is_inline, read_template
+from autorel.settings.search import SearchSettings
+from autorel.store.workdir import refuse_workdir_file
+from autorel.tables.files import File, find_files, refuse_overwrite
+from autorel.tables.writing import check_writable, output_format, write_table
+
+MAX_RESULTS = 20_000_000
+TITLE_SAMPLE = 200
+"""A search ends if none of its first so many results has a title."""
+IDLE_KEYS = ("grades", "ignore", "columns.title", "columns.label", "columns.product_id")
+
+
+@command(SearchSettings)
+def search(settings: SearchSettings) -> Result:
+    """Run queries against a search engine, and write its results as a run.
+
+    A file is written only with ``output``, and only then can a stopped search resume.
+
+    Returns
+    -------
+    Result
+        The numbers of ``queries``, ``results`` and queries with ``no_results``, and the table ``run``.
+
+    Examples
+    --------
+    >>> template = {"query": {"match": {"title": "{{query}}"}}}
+    >>> run = autorel.search(queries, url="http://localhost:9200", index="products", template=template).tables["run"]
+    """
+    started, project = time.monotonic(), Project(settings)
+    settings.require("queries", "queries.csv")
+    spec = _spec(settings)
+    service = SERVICES[spec.service](spec)
+    if not service.can_batch and settings.batch > 1:
+        settings.refuse(["batch"], "here, as only _msearch takes batches, and only if url= has no parameters")
+    output = _output(settings)
+    queries = read_queries(sources_of(project, "queries"))  # type: ignore[arg-type]
+    if len(queries.texts) * spec.k > MAX_RESULTS:
+        raise AutorelError(f"One search takes up to {MAX_RESULTS:,} results. Lower k=, or split the queries.")
+
+    with open_journal(_journal_path(project, output), spec, settings.restart) as journal:
+        _fill(journal, settings, service, list(dict.fromkeys(queries.texts)))
+        run = run_table(queries, journal.results, list(spec.fields))
+        if output and (guarded := write_table(run, output, guard=not settings.verbatim)):
+            say(f"Guarded {guarded:,} cells that a spreadsheet would run. verbatim=true leaves them as they are.")
+    empty = run["product_id"].null_count
+    for name, path in spec.fields.items():
+        if empty < len(run) == run[name].null_count:
+            say(f"No result has the field {path!r}, so its column is empty.")
+    figures = {"queries": len(queries.texts), "results": len(run) - empty, "no_results": empty}
+    summary = (
+        f"{len(run) - empty:,} results for {len(queries.texts):,} queries in {duration(time.monotonic() - started)}."
+    )
+    summary += f" Queries with no results: {empty:,}." if empty else ""
+    return Result(figures, summary + (f" The run is in {output}" if output else ""), tables={"run": run})
+
+
+def _spec(settings: SearchSettings) -> SearchSpec:
+    settings.refuse(IDLE_KEYS, "in search")
+    settings.refuse([] if settings.key_env else ["auth"], "without key_env=")
+    url = settings.require("url", "http://localhost:9200")
+    settings.refuse([] if url.lower().startswith("https:") else ["ca_file"], "without https in url=")
+    if settings.service == "http":
+        settings.refuse(["index"], "with service=http")
+        settings.require("hits", "data.products")
+    else:
+        settings.require("index", "products")
+        settings.require("template", "request.json")
+    return SearchSpec(
+        service=settings.service,
+        url=url,
+        index=settings.index,
+        template=read_template(str(settings.template), settings.encoding) if settings.template else None,
+        fields=parse_fields(["title"] if settings.fields is None else settings.fields),
+        k=settings.k,
+        hits=settings.hits,
+        id=settings.id,
+        score=settings.score,
+        partial=settings.partial or (),
+        headers=settings.headers or (),
+    )
+
+
+def _output(settings: SearchSettings) -> str | None:
+    if settings.output is None:
+        return None
+    output, others = str(settings.output), [str(name) for name in (settings.template, settings.ca_file) if name]
+    output_format(output)
+    files = [File.at(name) for name in others if not is_inline(name)]
+    refuse_overwrite(output, [*find_files(settings.queries, "queries"), *files])
+    refuse_workdir_file(output)
+    check_writable(output)
+    return output
+
+
+def _journal_path(project: Project[SearchSettings], output: str | None) -> Path | None:
+    """Beside the output, or in the work directory's cache if the output is remote."""
+    if output is None:
+        return None
+    if local := File.at(output).local:
+        return local.with_name(f"{local.name}.search")
+    return project.home.cache / f"{hashlib.sha256(output.encode()).hexdigest()[:16]}.search"
+
+
+def _fill(journal: Journal, settings: SearchSettings, service: Service, queries: Sequence[str]) -> None:
+    """Ask the engine about each query that the journal lacks."""
+    credentials = Credentials(settings.key_env, settings.auth, service.key_scheme)
+    ca_file = str(settings.ca_file) if settings.ca_file else None
+    connection = Connection(service.url, credentials, service.spec.headers, ca_file, settings.timeout, settings.retries)
+    wanted = [query for query in queries if query not in journal.results]
+    if done := len(queries) - len(wanted):
+        say(f"Resuming a stopped search, which has {done:,} of {len(queries):,} queries. restart=true asks them again.")
+    titles = TitleCheck(service.spec.fields)
+    with (
+        closing(connection),
+        progress("Searching", len(queries)) as update,
+        closing(fetch(service, connection, wanted, settings.concurrency, settings.batch)) as batches,
+    ):
+        titles.see(journal.results)
+        for results in batches:
+            journal.add(results)
+            titles.see(results)
+            done += len(results)
+            update(done, "")
+            if titles.missing >= (TITLE_SAMPLE if done < len(queries) else 1):
+                journal.clear()
+                raise AutorelError(
+                    f"The results have no field {service.spec.fields['title']!r}. Name the field with the products' "
+                    "text, as in fields=[title=product_name], or take none with fields=[]."
+                )
+
+
+class TitleCheck:
+    """``missing`` counts the results seen, for as long as none of them has the title that was asked for."""
+
+    def __init__(self, fields: Mapping[str, str]) -> None:
+        self._index, self.missing = list(fields).index("title") if "title" in fields else None, 0
+
+    def see(self, results: Mapping[str, list[Hit]]) -> None:
+        if self._index is not None:
+            titles = [hit.fields[self._index] for hits in results.values() for hit in hits]
+            self.missing += len(titles)
+            if any(title is not None for title in titles):
+                self._index, self.missing = None, 0
