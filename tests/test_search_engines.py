@@ -171,10 +171,14 @@ class TestOpenSearch:
     def test_faults_are_errors(self, engine, search, batch):
         match = {"match": {"title": "{{query}}"}}
         # One product's shard fails, and the other answers.
-        script = {"source": "if (doc['price'].value == 7) { throw new IllegalArgumentException('odd') } return true"}
+        script = {"source": "if (doc['price'].contains(7L)) { throw new IllegalArgumentException('odd') } return true"}
         for template, keys, message in [
             ({"query": match, "terminate_after": 1}, {}, "terminated_early"),
-            ({"query": {"bool": {"should": match, "filter": {"script": {"script": script}}}}}, {}, "_shards.failed"),
+            (
+                {"query": {"bool": {"should": match, "filter": {"script": {"script": script}}}}},
+                {},
+                "_shards.failed: odd",
+            ),
             ({"query": {"mtach": {"title": "{{query}}"}}}, {}, r"unknown query \[mtach\]"),
             ({"query": match}, {"index": "absent"}, "no such index"),
             ({"query": match}, {"index": "absent*"}, "no index that matches"),

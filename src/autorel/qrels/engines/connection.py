@@ -19,6 +19,19 @@ from autorel.errors import AutorelError
 from autorel.retries import LONGEST_PAUSE, LOOPBACK, Retries, is_passing, retry_after
 
 MAX_REPLY_BYTES = 500_000_000
+ERROR_KEYS = (
+    "error",
+    "errors",
+    "failed_shards",
+    "root_cause",
+    "reason",
+    "caused_by",
+    "reason",
+    "detail",
+    "msg",
+    "message",
+)
+"""The way down to the cause in an error's body. Each step is taken if it is there."""
 TOKEN = r"[\w!#$%&'*+.^`|~-]+"
 """A header's name."""
 
@@ -179,7 +192,7 @@ class Connection:
 
     def complaint(self, reply: Any) -> str:
         """The gist of an error's body, without the secret."""
-        for key in ("error", "errors", "root_cause", "reason", "detail", "msg", "message"):
+        for key in ERROR_KEYS:
             reply = reply[0] if isinstance(reply, list) and reply else reply
             reply = (reply.get(key) or reply) if isinstance(reply, dict) else reply
         text = self.credentials.redacted(reply if isinstance(reply, str) else msgspec.json.encode(reply).decode())

@@ -30,10 +30,10 @@ def read_queries(sources: Sequence[InputTable]) -> Queries:
         texts = source.text(QUERY)
         for row, (key, text) in enumerate(zip(source.ids(QUERY).to_pylist() if by_id else texts, texts, strict=True)):
             if not (text and key):
-                raise AutorelError(f"{source.place(row)} has no query{'_id' * bool(text)}. Fill it in, or remove it.")
+                raise AutorelError(f"{source.where(row)} has no query{'_id' * bool(text)}. Fill it in, or remove it.")
             if found.setdefault(key, text) != text and fold(found[key]) != fold(text):
                 raise AutorelError(
-                    f"{source.place(row)}: the query_id {key!r} is both {found[key]!r} and {text!r}. "
+                    f"{source.where(row)}: the query_id {key!r} is both {found[key]!r} and {text!r}. "
                     "Give each query its own id, or remove the id column."
                 )
     return Queries(list(found.values()), list(found) if by_id else None)
