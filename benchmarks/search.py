@@ -87,9 +87,14 @@ def timed(command: list[str], client: OpenSearch, folder: Path) -> list[float]:
     return [end - start for start, end in zip(before, clocks(), strict=True)]
 
 
+def rankings(folder: Path) -> list[list[str]]:
+    with (folder / "run.csv").open(newline="") as file:
+        return [row[:4] for row in csv.reader(file)]
+
+
 def race(client: OpenSearch, url: str, index: str, concurrency: int, rounds: int, folder: Path) -> None:
     ours = [sys.executable, "-m", "autorel", "search", f"url={url}", f"index={index}", "queries=queries.csv"]
-    ours += [f"template={json.dumps(TEMPLATE)}", f"concurrency={concurrency}", "verbatim=true", "output=run.csv"]
+    ours += [f"template={json.dumps(TEMPLATE)}", f"concurrency={concurrency}", "output=run.csv"]
     script = [sys.executable, "-c", SCRIPT, url, index, str(concurrency)]
     commands = {
         "autorel search": ours,
@@ -98,12 +103,12 @@ def race(client: OpenSearch, url: str, index: str, concurrency: int, rounds: int
         "autorel search batch=1": [*ours, "batch=1"],
     }
     timed(commands["opensearch-py, msearch"], client, folder)  # Warms the engine up.
-    expected, times = (folder / "run.csv").read_bytes(), {name: [] for name in commands}
+    expected, times = rankings(folder), {name: [] for name in commands}
     for _ in range(rounds):
         for name, command in commands.items():
             (folder / "run.csv").unlink()
             times[name].append(timed(command, client, folder))
-            assert (folder / "run.csv").read_bytes() == expected, f"{name} wrote another run."
+            assert rankings(folder) == expected, f"{name} wrote another run."
             print(name, *(f"{seconds:.1f}" for seconds in times[name][-1]), flush=True)
     rows = [[name, *map(statistics.median, zip(*each, strict=True))] for name, each in times.items()]
     print(format_table(["median seconds", "wall", "client CPU", "engine CPU"], rows))

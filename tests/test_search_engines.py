@@ -171,7 +171,7 @@ class TestOpenSearch:
     def test_faults_are_errors(self, engine, search, batch):
         match = {"match": {"title": "{{query}}"}}
         # One product's shard fails, and the other answers.
-        script = {"source": "if (doc['price'].contains(7L)) { throw new IllegalArgumentException('odd') } return true"}
+        script = {"source": "if (doc['price'].contains(88L)) { throw new IllegalArgumentException('odd') } return true"}
         for template, keys, message in [
             ({"query": match, "terminate_after": 1}, {}, "terminated_early"),
             (
@@ -246,6 +246,6 @@ class TestSolr:
 
     def test_faults_are_errors(self, search):
         with pytest.raises(package.AutorelError, match="partialResults"):
-            search(["w*"], {"query": "title:{{raw_query}}", "params": {"timeAllowed": 0}})
+            search(["w*"], {"query": "title:{{raw_query}}", "params": {"maxHitsAllowed": 1}}, k=2)
         with pytest.raises(package.AutorelError, match="undefined field"):
             search(["w1"], {"query": "name:({{query}})"})
