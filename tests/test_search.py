@@ -5,7 +5,10 @@ import csv
 import json
 import logging
 import shutil
+import signal
 import ssl
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -261,6 +264,33 @@ def test_a_redirect_is_not_followed(engine, search, monkeypatch):
     said = failure(search, ["a"], key_env="SHOP_KEY")
     assert "/elsewhere" in said and "t0ken" not in said
     assert len(engine.requests) == 1
+
+
+def test_a_proxy_serves_every_host_but_this_machine(engine, search, monkeypatch):
+    monkeypatch.setenv("http_proxy", engine.url.removeprefix("http://"))
+    monkeypatch.setenv("no_proxy", "")
+    search(["a"], url="http://engine.invalid")
+    search(["a"])
+    assert [request.path for request in engine.requests] == ["http://engine.invalid/shop/_search", "/shop/_search"]
+
+
+def test_a_signal_stops_a_search_that_hangs(engine, search):
+    release = threading.Event()
+
+    def whole(request):
+        if b"query 5" in request.body:
+            process.terminate()
+            release.wait()
+
+    engine.whole = whole
+    pq.write_table(pa.table({"query": QUERIES}), "q.parquet")
+    keys = [f"url={engine.url}", "index=shop", f"template={json.dumps(TEMPLATE)}", "queries=q.parquet", "batch=1"]
+    process = subprocess.Popen([sys.executable, "-m", "autorel", "search", *keys, "output=run.csv", "timeout=9999"])
+    assert process.wait(300) == 128 + signal.SIGTERM
+    assert not Path("run.csv").exists()
+    engine.whole = None
+    release.set()
+    assert search(output="run.csv")["results"] == 90
 
 
 def test_tls_is_verified(engine, search):

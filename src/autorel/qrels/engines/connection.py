@@ -116,10 +116,9 @@ class Connection:
         remote = url.host not in LOOPBACK
         if remote and url.scheme == "http" and credentials.variable:
             say(f"{self.origin} is not https, so the credentials travel unencrypted.")
-        proxies = getproxies() if remote and not proxy_bypass(url.netloc.decode()) else {}
         self._transport = httpx.HTTPTransport(
             verify=_trusted(ca_file) if url.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
-            proxy=proxies.get(url.scheme) or proxies.get("all"),
+            proxy=_proxy(url) if remote else None,
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
         )
 
@@ -206,6 +205,13 @@ def _header(line: str) -> tuple[str, str]:
     if found[1].lower() == "authorization":
         raise AutorelError("headers= must not hold credentials. Put them in a variable, and name it with key_env=.")
     return found[1], found[2]
+
+
+def _proxy(url: httpx.URL) -> str | None:
+    """The proxy that the environment names for this address."""
+    proxies = {} if proxy_bypass(url.netloc.decode()) else getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    return proxy if not proxy or "://" in proxy else f"http://{proxy}"
 
 
 def _trusted(ca_file: str | None) -> ssl.SSLContext:

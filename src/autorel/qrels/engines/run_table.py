@@ -45,7 +45,7 @@ def run_table(queries: Queries, results: Mapping[str, list[Hit]], fields: Sequen
     nothing: Any = Hit(None, None, [None] * len(fields))  # type: ignore[arg-type]
     hits = [hit for ranking in rankings for hit in ranking or [nothing]]
     owners = pa.array([index for index, ranking in enumerate(rankings) for _ in range(len(ranking) or 1)])
-    ranks = [rank for ranking in rankings for rank in range(1, len(ranking) + 1) or [None]]  # type: ignore[list-item]
+    ranks = [rank for ranking in rankings for rank in range(1, len(ranking) + 1) or [None]]
     columns = {} if queries.ids is None else {"query_id": pa.array(queries.ids).take(owners)}
     columns |= {
         "query": pa.array(queries.texts).take(owners),

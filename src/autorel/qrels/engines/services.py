@@ -74,7 +74,8 @@ class Service:
                 url = httpx.URL(fill_url(self.spec.url, query, self.spec.k)) if self._url_has_query else self.url
             except httpx.InvalidURL:
                 raise Fault("cannot be sent so long a URL. Shorten the query") from None
-            yield self._read(connection, connection.send(url, self.template and self.template.fill(query)))
+            body = self.template.fill(query) if self.template else None
+            yield self._read(connection, connection.send(url, body))
 
     def _read(self, connection: Connection, reply: Any) -> list[Hit] | Fault:
         for flags, kind in (((*self.passing_flags, *self.spec.partial), PassingFault), (self.lasting_flags, Fault)):
