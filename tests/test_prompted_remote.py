@@ -22,6 +22,7 @@ import pyarrow.parquet as pq
 import pytest
 import yaml
 
+from autorel import retries
 from autorel.data.grades import ESCI, Scale
 from autorel.data.pairs import Pairs
 from autorel.errors import AutorelError
@@ -95,7 +96,7 @@ class Mock(ThreadingHTTPServer):
 
 @pytest.fixture
 def mock(monkeypatch):
-    monkeypatch.setattr(client, "BACKOFF_SECONDS", 0.001)
+    monkeypatch.setattr(retries, "BACKOFF_SECONDS", 0.001)
     with Mock() as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
@@ -189,9 +190,9 @@ def test_retry_after_holds_back_every_request(mock, judge):
 
 
 def test_retry_after_may_be_a_date_or_nonsense():
-    assert 28 < client.retry_after(httpx.Headers({"Retry-After": formatdate(time.time() + 30, usegmt=True)})) <= 30
-    assert client.retry_after(httpx.Headers({"Retry-After": "1", "retry-after-ms": "250"})) == 0.25
-    assert [client.retry_after(httpx.Headers({"Retry-After": text})) for text in ("soon", "nan", "-1")] == [0, 0, 0]
+    assert 28 < retries.retry_after(httpx.Headers({"Retry-After": formatdate(time.time() + 30, usegmt=True)})) <= 30
+    assert retries.retry_after(httpx.Headers({"Retry-After": "1", "retry-after-ms": "250"})) == 0.25
+    assert [retries.retry_after(httpx.Headers({"Retry-After": text})) for text in ("soon", "nan", "-1")] == [0, 0, 0]
 
 
 @pytest.mark.parametrize(

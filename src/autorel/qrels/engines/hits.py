@@ -14,6 +14,7 @@ from autorel.tables.text import as_text, fold
 
 OWN_COLUMNS = ("query_id", "query", "product_id", "rank", "score", "engine_score")
 ROOT = "."
+CONTAINERS = (list, dict)
 
 
 class Hit(msgspec.Struct, array_like=True, gc=False):
@@ -47,14 +48,14 @@ class HitPaths:
     def _hit(self, hit: Any) -> Hit:
         id = self._field(hit, self.id) if isinstance(hit, dict) else hit
         id = id[0] if isinstance(id, list) and len(id) == 1 else id
-        if isinstance(id, list | dict) or not (id := as_text(id).strip()):
+        if isinstance(id, CONTAINERS) or not (id := as_text(id).strip()):
             raise Fault(f"sent a result with no single {self.id!r}{_keys_of(hit)}. Name the id's field with id=")
         fields = [_cell(self._field(hit, path)) for path in self.fields.values()]
         return Hit(id, _number(find(hit, self.score)), fields)
 
     def _field(self, hit: Any, path: str) -> Any:
-        for source in self.sources:
-            if isinstance(hit, dict) and (value := find(hit.get(source), path)) is not None:
+        for source in self.sources if isinstance(hit, dict) else ():
+            if source in hit and (value := find(hit[source], path)) is not None:
                 return value
         return find(hit, path)
 
@@ -75,8 +76,9 @@ def find(value: Any, path: str) -> Any:
     if isinstance(value, dict):
         if path in value:
             return value[path]
-        for cut in (index for index, letter in enumerate(path) if letter == "."):
-            if (found := find(value.get(path[:cut]), path[cut + 1 :])) is not None:
+        cut = 0
+        while cut := path.find(".", cut) + 1:
+            if (found := find(value.get(path[: cut - 1]), path[cut:])) is not None:
                 return found
     elif isinstance(value, list):
         first, _, rest = path.partition(".")
@@ -89,14 +91,14 @@ def find(value: Any, path: str) -> Any:
 
 def _cell(value: Any) -> Any:
     """A list or an object becomes its values, joined by commas."""
-    if not isinstance(value, list | dict):
+    if not isinstance(value, CONTAINERS):
         return value
     leaves = list(_leaves(value))
     return ", ".join(map(as_text, leaves)) if len(leaves) > 1 else next(iter(leaves), None)
 
 
 def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | dict):
+    if isinstance(value, CONTAINERS):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _leaves(item)
     elif value is not None and value != "":
@@ -104,6 +106,8 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 
 def _number(value: Any) -> float | None:
+    if type(value) is float:  # JSON has no infinity.
+        return value
     with suppress(TypeError, ValueError, OverflowError):
         if math.isfinite(number := float(value)):
             return number

@@ -9,11 +9,12 @@ import numpy as np
 from autorel.console import say
 from autorel.data.pairs import Pairs
 from autorel.errors import AutorelError
+from autorel.retries import Stopped
 from autorel.scoring.prompted.budget import Budget
 from autorel.scoring.prompted.cache import Answer, AnswerCache
 from autorel.scoring.prompted.prompt import Prompt
 from autorel.scoring.prompted.replies import NoAnswer, Reply, probabilities
-from autorel.scoring.prompted.server import Passing, Server, Stopped
+from autorel.scoring.prompted.server import Passing, Server
 from autorel.scoring.prompted.settings import Prompted
 from autorel.scoring.scorer import Scorer
 
@@ -62,11 +63,11 @@ class RemotePromptScorer(Scorer):
 
     def _ask_all(self, messages: list[str]) -> dict[str, Answer | None]:
         with self._turn, ThreadPoolExecutor(self.recipe.concurrency) as pool:
-            self.server.stop.clear()
+            self.server.retries.stop.clear()
             try:
                 return dict(zip(messages, pool.map(self._ask, messages), strict=True))
             finally:  # After an error or Ctrl-C nothing more is sent, and what is in flight is still cached.
-                self.server.stop.set()
+                self.server.retries.stop.set()
 
     def _ask(self, message: str) -> Answer | None:
         try:
@@ -80,7 +81,7 @@ class RemotePromptScorer(Scorer):
         except Stopped:
             return None
         except BaseException:
-            self.server.stop.set()
+            self.server.retries.stop.set()
             raise
         with self._lock:
             if not self._has_worked:

@@ -3,28 +3,24 @@
 import os
 import re
 import threading
-import time
 from contextlib import suppress
-from email.utils import parsedate_to_datetime
 from typing import Any
 
 import httpx
 import msgspec
-from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_random_exponential
 
 from autorel.console import duration, say
 from autorel.errors import AutorelError
+from autorel.retries import LONGEST_PAUSE, LOOPBACK, Retries, is_passing, retry_after
 from autorel.scoring.prompted.budget import Budget
 from autorel.scoring.prompted.replies import NoAnswer, Reply
 from autorel.scoring.prompted.settings import Prompted
 
 OPENAI = ("https", "api.openai.com")
-LOOPBACK = ("localhost", "127.0.0.1", "::1")
 MAX_LOGPROBS, FEW_LOGPROBS = 20, 5
 """OpenAI's limit on ``top_logprobs``, and that of some other servers."""
 TEMPLATE_TOKENS = 256
 """Room for what a server's chat template adds to a message."""
-BACKOFF_SECONDS, LONGEST_BACKOFF, LONGEST_PAUSE = 0.5, 30, 600
 UNSENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
 NO_CREDIT = re.compile(
     r"insufficient[ _](quota|credit|balance|funds)|credit balance is too low|(out of|all available) credits?",
@@ -48,14 +44,10 @@ class Unreachable(Passing):
     pass
 
 
-class Stopped(Exception):
-    """Another request has ended the run."""
-
-
 class Server:
     def __init__(self, recipe: Prompted, budget: Budget) -> None:
         assert recipe.url
-        self.recipe, self.budget, self.stop = recipe, budget, threading.Event()
+        self.recipe, self.budget, self.retries = recipe, budget, Retries(recipe.retries, Passing)
         self.url = httpx.URL(recipe.url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions")
         self._variable, self._key = find_key(self.url, recipe.key_env)
         self._client = httpx.Client(
@@ -72,30 +64,19 @@ class Server:
             "top_logprobs": MAX_LOGPROBS,
         }
         self._accepted: dict[str, Any] = self.decoding
-        self._lock, self._resume = threading.Lock(), 0.0
+        self._lock = threading.Lock()
 
     def dollars(self, read: float, written: float) -> float:
         return (read * (self.recipe.price_input or 0) + written * (self.recipe.price_output or 0)) / 1e6
 
     def ask(self, message: str) -> Reply:
         """Raises ``NoAnswer`` if this message failed, and ``AutorelError`` if every other would too."""
-        retrying = Retrying(
-            retry=retry_if_exception_type(Passing),
-            stop=stop_after_attempt(self.recipe.retries + 1),
-            wait=wait_random_exponential(BACKOFF_SECONDS, LONGEST_BACKOFF),
-            sleep=self._sleep,
-            reraise=True,
-        )
         try:
-            return retrying(self._try, message)
+            return self.retries.call(lambda: self._try(message))
         except Unreachable as error:
             raise AutorelError(
                 f"Cannot reach {self.url}: {error}. Check stage.url, and that the server is up."
             ) from error
-
-    def _sleep(self, seconds: float) -> None:
-        if self.stop.wait(max(seconds, 0)):
-            raise Stopped
 
     def _try(self, message: str) -> Reply:
         while True:
@@ -114,9 +95,7 @@ class Server:
         self.budget.reserve(most)
         cost: float | None = 0
         try:
-            self._sleep(0)
-            while (pause := self._resume - time.monotonic()) > 0:
-                self._sleep(pause)
+            self.retries.wait()
             cost = None  # A request whose reply is lost may still be billed.
             response = self._client.post(self.url, json=body)
             if not response.is_success:
@@ -170,12 +149,11 @@ class Server:
             return AutorelError(
                 f"{self.url} answered {said}. Check stage.model, and stage.url, which often ends in /v1."
             )
-        if status not in (408, 409, 429) and status < 500:
+        if not is_passing(status):
             return NoAnswer(f"the server refused the request ({said})")
         if (pause := retry_after(response.headers) or wait_in_body(response.text)) > LONGEST_PAUSE:
             return AutorelError(f"{self.url} asks for a pause of {duration(pause)} ({said}). Run this again after it.")
-        with self._lock:  # A limit is the account's, so every request waits.
-            self._resume = max(self._resume, time.monotonic() + pause)
+        self.retries.pause(pause)
         return Passing(f"the server kept answering {status} {response.reason_phrase}".strip())
 
     def _complaint(self, response: httpx.Response) -> str:
@@ -200,17 +178,6 @@ def find_key(url: httpx.URL, variable: str | None) -> tuple[str | None, str | No
     if not (key and key.isascii() and key.isprintable()):
         raise AutorelError(f"The environment variable {variable} holds no key. Set it to the key for {url.host}.")
     return variable, key
-
-
-def retry_after(headers: httpx.Headers) -> float:
-    """The seconds that a server asks to be left alone, which it may give as a date."""
-    for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
-        with suppress(KeyError, ValueError):
-            if 0 <= (seconds := float(headers[name]) / per_second) < 1e9:
-                return seconds
-    with suppress(KeyError, ValueError):
-        return max(parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time(), 0)
-    return 0
 
 
 def wait_in_body(body: str) -> float:
