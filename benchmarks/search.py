@@ -57,7 +57,7 @@ def check_ndcg(client: OpenSearch, url: str, index: str, labels: str, folder: Pa
     theirs = client.rank_eval(index=index, body=json.loads((folder / "rank_eval.json").read_bytes()))
     run = autorel.search(labels, url=url, index=index, template=TEMPLATE).tables["run"]
     # _rank_eval's gain is 2 ** rating - 1.
-    ours = autorel.compare({"run": run}, labels, grades=GRADES, gains=[0, 1, 3])["runs"]["run"]["ndcg"]["mean"]
+    ours = autorel.compare({"run": run}, labels, grades=GRADES, gains=[0, 1, 3])["runs"]["run"]["ndcg"]
     print(f"NDCG@10: autorel {ours:.12f}, _rank_eval {theirs['metric_score']:.12f}, {len(theirs['failures'])} failures")
 
 

@@ -116,7 +116,7 @@ class TestOpenSearch:
         search(queries, template, output="run.csv")
         ours = package.compare("run.csv", labels, gains=[0, 1, 3])
         assert theirs["metric_score"] > 0.1
-        assert ours["runs"]["run"]["ndcg"]["mean"] == pytest.approx(theirs["metric_score"], abs=1e-9)
+        assert ours["runs"]["run"]["ndcg"] == pytest.approx(theirs["metric_score"], abs=1e-9)
 
     @pytest.mark.parametrize(
         "query",
