@@ -270,3 +270,19 @@ def test_what_a_format_cannot_hold_is_an_error_and_writes_nothing(refusal, chang
     before = {path: path.read_bytes() for path in Path().iterdir()}
     assert words in refusal("export", "input=graded.parquet", "output=x", *keys.split())
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_expected_gains_weigh_a_models_probabilities_and_leave_peoples_grades(autorel, refusal):
+    Path("model.csv").write_text(
+        "query,product_id,title,grade,stage,p.Irrelevant,p.Partial,p.Exact\n"
+        "sofa,a,Couch,Exact,m,0.1,0.3,0.6\nsofa,b,Hose,Irrelevant,m,0.5,0.5,0\nsofa,c,Rug,Exact,m,0,0.2,0.8\n"
+    )
+    Path("people.csv").write_text("query,product_id,title,label\nsofa,c,Rug,Partial\n")
+    keys = ("export", "input=[model.csv,people.csv]", "expected=true", "gains=[0,1,4]")
+    for format, column, expected in (("quepid", "rating", [2.7, 0.5, 1]), ("pairs", "label", [0.675, 0.125, 0.25])):
+        autorel(*keys, f"format={format}", "output=out.csv")
+        rows = csv.DictReader(Path("out.csv").read_text().splitlines())
+        assert [float(row[column]) for row in rows] == pytest.approx(expected)
+    assert "cannot hold expected gains" in refusal(*keys, "format=qrels", "output=out.qrels")
+    Path("model.csv").write_text("query,product_id,grade,stage\nsofa,a,Exact,m\n")
+    assert "probabilities=true" in refusal(*keys, "format=quepid", "output=out.csv")

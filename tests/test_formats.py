@@ -162,6 +162,9 @@ WITH_IDS = {
         ]
     },
     "opensearch.json": opensearch_list(),
+    "keyed.json": {
+        "judgmentRatings": {each["query"]: each["ratings"] for each in opensearch_list()["judgmentRatings"]}
+    },
     "reply.json": {"hits": {"hits": [{"_source": opensearch_list()}]}},
     "rre.json": {"index": "i", "topics": [{"query_groups": [rre_group(q) for q in GRADES]}]},
     "quepid_rre.json": {"id_field": "id", "queries": [rre_query(q) for q in GRADES]},

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from autorel.console import say
+from autorel.data.scores import SUM_TOLERANCE
 from autorel.errors import AutorelError
 from autorel.qrels.catalogue import Catalogue, product_of, query_of
 from autorel.qrels.grading import ContinuousScale, Grading
@@ -19,9 +20,14 @@ from autorel.tables.columns import find_column
 from autorel.tables.formats.opensearch import RatedQuery
 from autorel.tables.reading import concatenate
 
+EXPECTED_DECIMALS = 6
+
 
 class ExportRows:
-    """``grades`` holds indices into the scale, and ``ratings`` the number that each grade is written as."""
+    """``grades`` holds indices into the scale, and ``ratings`` the number that each row is written as.
+
+    With ``expected``, a model's rating is the mean of the grades' numbers, weighted by its probabilities.
+    """
 
     def __init__(
         self,
@@ -30,6 +36,7 @@ class ExportRows:
         grading: Grading,
         numbers: Sequence[float] | None,
         min_confidence: float | None,
+        expected: bool = False,
     ) -> None:
         self.files, self.catalogue, self.grading = files, catalogue, grading
         self.numbers = np.array(numbers or grading.scale.numbers or range(len(grading.scale)), float)
@@ -50,7 +57,32 @@ class ExportRows:
         labels = Judgements.read(files, catalogue, grading.scale, kept)
         order = np.lexsort((labels.rows, query_of(labels.pairs)))
         self.pairs, self.grades, self._rows = labels.pairs[order], labels.grades[order], labels.rows[order]
-        self.ratings = self.numbers[self.grades]
+        self._by_model, self._expected = labels.by_model[order], expected
+        self.ratings = self.values(self.numbers)
+
+    def values(self, of_grades: np.ndarray) -> np.ndarray:
+        """Each row's value, given one for each grade."""
+        values = of_grades[self.grades]
+        if self._expected:
+            values[self._by_model] = (self._probabilities @ of_grades).round(EXPECTED_DECIMALS)
+        return values
+
+    @cached_property
+    def _probabilities(self) -> np.ndarray:
+        """A (rows, grades) array for the rows that a model graded, from the columns ``p.<grade>``."""
+        table, scale = self.table.filter(self._by_model), self.grading.scale
+        if not len(table):
+            raise AutorelError("expected=true would have no effect, as no grade is a model's. Leave it out.")
+        probabilities = np.zeros((len(table), len(scale)))
+        for name, column in zip(table.column_names, table.columns, strict=True):
+            if name.startswith("p.") and (grade := scale.index(name[2:])) is not None:
+                probabilities[:, grade] = to_numbers(column, f"The column {name!r}")
+        if not np.allclose(probabilities.sum(1), 1, atol=SUM_TOLERANCE):
+            raise AutorelError(
+                f"expected=true needs columns p.<grade> that sum to 1 over the grades {scale}. "
+                "Label with annotate probabilities=true, and list all its grades with grades=[…]."
+            )
+        return probabilities
 
     def __len__(self) -> int:
         return len(self.pairs)

@@ -25,9 +25,7 @@ def pairs(graded: ExportRows) -> pa.Table:
     """``query``, ``title``, and a ``label`` from 0 for the worst grade to 1 for the best."""
     queries, titles = graded.texts(QUERY), graded.texts(PRODUCT)
     gains = graded.grading.gains
-    return pa.table(
-        {"query": queries, "title": titles, "label": ((gains - gains.min()) / np.ptp(gains))[graded.grades]}
-    )
+    return pa.table({"query": queries, "title": titles, "label": graded.values((gains - gains.min()) / np.ptp(gains))})
 
 
 def likeness(queries: Sequence[str], titles: Sequence[str]) -> np.ndarray:

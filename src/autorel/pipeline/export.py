@@ -23,10 +23,10 @@ from autorel.tables.writing import creating, output_format, write_table
 
 KEYS = {
     "qrels": ("gains",),
-    "quepid": ("gains", "queries"),
-    "opensearch": ("gains", "queries", "name", "nested_limit"),
+    "quepid": ("gains", "expected", "queries"),
+    "opensearch": ("gains", "expected", "queries", "name", "nested_limit"),
     "elasticsearch": ("gains", "queries", "index", "field", "k", "check_index"),
-    "pairs": ("gains", "queries", "products"),
+    "pairs": ("gains", "expected", "queries", "products"),
     "triplets": ("queries", "products", "relevant", "negatives", "runs", "score", "rank"),
     "lightgbm": ("gains", "queries", "products", "features"),
     "xgboost": ("gains", "queries", "products", "features"),
@@ -58,7 +58,7 @@ def export(settings: ExportSettings) -> Result:
     grading, gains = grading_of(project, ratings), settings.gains
     # Quepid and OpenSearch identify a query by its text, which two ids can share.
     catalogue = Catalogue([*sources, *runs], queries, products, queries_by_text=format in ("quepid", "opensearch"))
-    graded = ExportRows(ratings, catalogue, grading, gains, settings.min_confidence)
+    graded = ExportRows(ratings, catalogue, grading, gains, settings.min_confidence, settings.expected)
 
     contents = _contents(settings, format, graded, runs)
     in_parts = len(contents) > len(outputs)
@@ -86,6 +86,8 @@ def _format(settings: ExportSettings) -> str:
     format = str(settings.require("format", "qrels"))
     if format not in KEYS:
         raise AutorelError(f"There is no format={format}.{suggest(format, KEYS)} The choices are {', '.join(KEYS)}.")
+    if settings.expected and "expected" not in KEYS[format]:
+        raise AutorelError(f"format={format} cannot hold expected gains. Choose quepid, opensearch or pairs.")
     settings.refuse({key for keys in KEYS.values() for key in keys} - set(KEYS[format]), f"with format={format}")
     if settings.features:
         settings.refuse(["queries", "products"], "with features=")

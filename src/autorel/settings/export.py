@@ -16,13 +16,16 @@ class ExportSettings(JudgementSettings):
     """
 
     command = "export"
-    input: Annotated[Tables, "The output of `annotate`, a table of people's labels, or TREC qrels."] = None
+    input: Annotated[Tables, "The output of `annotate`, or labels in any format that autorel reads."] = None
     _: KW_ONLY
     format: Annotated[
         str | None, "`qrels`, `quepid`, `opensearch`, `elasticsearch`, `pairs`, `triplets`, `lightgbm` or `xgboost`."
     ] = None
     output: Annotated[Location | None, "The file to write."] = None
     min_confidence: Annotated[Share | None, "Leave out a model's grades whose `confidence` is lower than this."] = None
+    expected: Annotated[
+        bool, "For `quepid`, `opensearch` and `pairs`: write a model's expected gain, from the columns `p.<grade>`."
+    ] = False
     name: Annotated[str | None, "For `opensearch`: the list's name; by default, the output's."] = None
     nested_limit: Annotated[Count, "For `opensearch`: the server's `index.mapping.nested_objects.limit`."] = 10_000
     index: Annotated[str | None, "For `elasticsearch`: the index that holds the products."] = None

@@ -48,6 +48,13 @@ def aliases_in(header: Sequence[object], needs: Needs) -> dict[str, list[str]]:
     return {usual: aliases for usual, aliases in found.items() if aliases}
 
 
+def may_be_one_of(name: str, wanted: Sequence[str]) -> bool:
+    """Whether a column has one of these names, or an alias of one."""
+    return any(
+        re.fullmatch(ALIASES.get(each, re.escape(fold(each))), fold(name)) or fold(name) == each for each in wanted
+    )
+
+
 def could_meet(header: Sequence[object], needs: Needs) -> bool:
     """Whether a header has the needed columns, under their own names or aliases."""
     return has_columns(header, needs) or has_columns([*header, *aliases_in(header, needs)], needs)

@@ -7,8 +7,9 @@ from typing import Any
 import pyarrow as pa
 
 from autorel.errors import AutorelError
+from autorel.tables.aliases import may_be_one_of
 from autorel.tables.columns import add_columns, names_beside
-from autorel.tables.text import as_text, clean, fold, joined_text
+from autorel.tables.text import as_text, clean, joined_text
 
 
 def _is_from(library: str, table: Any) -> bool:
@@ -31,7 +32,7 @@ def as_arrow(table: Any, only: Sequence[str] | None = None, name: str = "The tab
         if _is_from("pandas", table):
             levels = [level for level in table.index.names if level is not None and level not in table.columns]
             columns = [*((level, table.index.get_level_values(level)) for level in levels), *table.items()]
-            columns = [each for each in columns if only is None or fold(str(each[0])) in map(fold, only)]
+            columns = [each for each in columns if only is None or may_be_one_of(str(each[0]), only)]
             table = pa.table([_from_pandas(values) for _, values in columns], [str(key) for key, _ in columns])
         table = table.to_arrow() if _is_from("polars", table) else pa.table(table)
         return pa.table(list(map(_plain, table.columns)), table.column_names)

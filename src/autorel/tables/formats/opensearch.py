@@ -38,7 +38,10 @@ def lists_in(document: Record) -> list[Record]:
 
 def read_lists(documents: Iterable[Record]) -> Iterator[Record]:
     for judgement_list in (each for document in documents for each in lists_in(document)):
-        for query in judgement_list["judgmentRatings"]:
+        queries = judgement_list["judgmentRatings"]
+        if isinstance(queries, dict):  # The plugin's early versions keyed the ratings by query.
+            queries = [{"query": text, "ratings": ratings} for text, ratings in queries.items()]
+        for query in queries:
             ratings = ((rating["docId"], rating["rating"]) for rating in query["ratings"])
             yield from rated_rows({"query": query["query"]}, ratings)
 
