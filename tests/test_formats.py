@@ -129,6 +129,10 @@ WITH_TITLES = {
         ],
         "u2",
     ),
+    "studio_min.json": (
+        [{"annotator": "7", "query": q, "title": t, "rating": [{"rating": g}]} for q, t, g in PAIRS],
+        "7",
+    ),
     "argilla.jsonl": ([argilla_flat(*pair) for pair in PAIRS], "u2"),
     "book.json": ({"name": "n", "query_doc_pairs": [book_pair(*each) for each in JUDGED]}, "ann@example.org"),
     "mturk.csv": (
@@ -329,6 +333,19 @@ def test_every_judgement_list_reads_back_to_the_same_grades(labels, format, outp
     gains = keys.get("gains", range(4))
     rows = list(csv.reader(Path("back.csv").read_text().splitlines()))[1:]
     assert [(query, p, float(rating)) for query, p, rating in rows] == [(QUERIES[q], p, gains[g]) for q, p, g in JUDGED]
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [
+        {"request": {"query": {"match": {"title": {"query": "red sofa", "operator": "and"}}}}},
+        {"request": {"query": {"multi_match": {"query": "red sofa", "fields": ["title"]}}}},
+        {"template_id": "t", "params": {"query_string": "red sofa"}},
+    ],
+)
+def test_a_rank_eval_request_gives_its_query(labels, request_):
+    body = {"requests": [{"id": "x", "ratings": [{"_index": "i", "_id": "a", "rating": 3}], **request_}]}
+    assert exported(write("body.json", body), products=labels) == PAIRS[:1]
 
 
 def test_a_rank_eval_body_without_query_ids_matches_runs_by_text(run):
