@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from autorel.data.pairs import Pairs
 from autorel.inference.answers import answer_pairs
+from autorel.inference.known import Known
 from autorel.inference.labeller import Labeller
 from autorel.stages.runtime import Runtime
 from autorel.store.workdir import Workdir
@@ -23,9 +24,13 @@ class CascadeLabels:
     def _labeller(self) -> Labeller:
         return Labeller.load(self.workdir, self.runtime)
 
-    def grade(self, pairs: Pairs) -> pa.Table:
-        """``grade`` (an index on the scale, or -1), ``confidence``, ``stage`` and ``reason`` for each pair."""
-        return answer_pairs(self._labeller, pairs, {}, "Labelling")
+    def grade(self, pairs: Pairs, known: Pairs | None = None, grades: np.ndarray | None = None) -> pa.Table:
+        """`UniquePairs.answers` for each pair, informed by people's ``grades`` of the ``known`` pairs.
+
+        Those are indices on the scale. Scores are cached, so asking again with other known grades is cheap.
+        """
+        graded = Known() if known is None or grades is None else Known.of(known, grades, len(self.cascade.grades))
+        return answer_pairs(self._labeller, pairs, graded, "Labelling")
 
     def trained_on(self, queries: list[str]) -> np.ndarray:
         """A mask of the queries that shaped a stage which the cascade asks."""

@@ -3,18 +3,27 @@
 import threading
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self, get_args
 
 import pyarrow as pa
 
 from autorel.data.pairs import Pairs
 from autorel.errors import AutorelError
-from autorel.inference.answers import annotate_table, answer_pairs, output_columns
+from autorel.inference.answers import annotate_table, answer_pairs
+from autorel.inference.known import Known
+from autorel.inference.known_files import KnownFiles
 from autorel.inference.labeller import Labeller
+from autorel.inference.outputs import Decide, Output
 from autorel.stages.runtime import Runtime
+from autorel.store.project import ProjectState
 from autorel.store.workdir import Workdir
-from autorel.tables.columns import Columns
 from autorel.tables.frames import as_texts
+
+
+class _Loaded(NamedTuple):
+    labeller: Labeller
+    state: ProjectState
+    known: Known
 
 
 class Annotator:
@@ -28,10 +37,14 @@ class Annotator:
     ...     annotator.annotate(["red sofa"], ["Crimson three-seat couch"])["grade"]
     """
 
-    def __init__(self, workdir: Workdir, runtime: Runtime) -> None:
+    def __init__(self, workdir: Workdir, runtime: Runtime, known: Any = None) -> None:
         self._workdir, self._runtime, self._changing = workdir, runtime, threading.Lock()
+        self._known_tables = known
         # Replaced whole. A call holds on to the one that it began with, which is freed when its last call ends.
-        self._loaded: tuple[Labeller, Columns] | None = Labeller.load(workdir, runtime), workdir.state().columns
+        self._loaded: _Loaded | None = self._with_known(Labeller.load(workdir, runtime), workdir.state())
+
+    def _with_known(self, labeller: Labeller, state: ProjectState) -> _Loaded:
+        return _Loaded(labeller, state, _read_known(self._known_tables, labeller, state))
 
     @classmethod
     def load(
@@ -41,6 +54,7 @@ class Annotator:
         device: str = "auto",
         workers: int | None = None,
         max_dollars: float | None = None,
+        known: Any = None,
     ) -> Self:
         """Open a work directory. Each stage's model is loaded when a pair first needs it.
 
@@ -54,11 +68,13 @@ class Annotator:
             How many cores or GPUs to use. By default, all.
         max_dollars : float, optional
             One spending cap for all paid stages, over this object's life. By default, each stage has its own.
+        known : paths or data frames, optional
+            People's grades, in tables or a work directory. They are kept, and inform their query's other pairs.
         """
         folder = Workdir.at(workdir)
-        return cls(folder, Runtime(device, folder.cache, workers, max_dollars))
+        return cls(folder, Runtime(device, folder.cache, workers, max_dollars), known)
 
-    def _current(self) -> tuple[Labeller, Columns]:
+    def _current(self) -> _Loaded:
         if (loaded := self._loaded) is None:
             raise AutorelError("This Annotator is closed. Get another from Annotator.load.")
         return loaded
@@ -66,10 +82,17 @@ class Annotator:
     @property
     def grades(self) -> list[Any]:
         """The grades from worst to best, in the user's own terms."""
-        return self._current()[0].cascade.scale.values
+        return self._current().labeller.cascade.scale.values
 
     def annotate(
-        self, queries: Any, titles: Iterable[str | None] | None = None, *, min_confidence: float | None = None
+        self,
+        queries: Any,
+        titles: Iterable[str | None] | None = None,
+        *,
+        min_confidence: float | None = None,
+        known: Any = None,
+        probabilities: bool = False,
+        decide: Decide = "likeliest",
     ) -> Any:
         """Grade pairs.
 
@@ -81,6 +104,12 @@ class Annotator:
             As many as there are queries. Left out with a table.
         min_confidence : float, optional
             Adds ``needs_review``, which is true below this confidence.
+        known : paths or data frames, optional
+            More of people's grades, for this call only. On the same pair, they outrank those given to `load`.
+        probabilities : bool
+            Adds ``p.<grade>`` for each grade, and ``expected_grade``.
+        decide : {"likeliest", "balanced"}
+            ``balanced`` cuts the expected grade where that gives people's shares of the grades on the calibration rows.
 
         Returns
         -------
@@ -88,30 +117,36 @@ class Annotator:
             ``grade``, ``confidence`` and ``stage`` for each pair in order, and ``reason`` if any is ungraded.
             For sequences it is an Arrow table; for a table, one of the same kind with its columns too.
         """
-        labeller, columns = self._current()
+        if decide not in get_args(Decide):
+            raise AutorelError(f"decide must be {' or '.join(get_args(Decide))}, not {decide!r}.")
+        (labeller, state, loaded), output = self._current(), Output(min_confidence, probabilities, decide)
+        graded = loaded if known is None else loaded.plus(_read_known(known, labeller, state))
         if titles is None:
-            return annotate_table(labeller, queries, columns, {}, min_confidence)
+            return annotate_table(labeller, queries, state.columns, graded, output)
         titles = as_texts([titles] if isinstance(titles, str) else titles)
         queries = as_texts([queries] * len(titles) if isinstance(queries, str) else queries)
         if len(queries) != len(titles):
             raise AutorelError(f"There are {len(queries):,} queries and {len(titles):,} titles; each pair needs both.")
-        answers = answer_pairs(labeller, Pairs(queries, titles), {})
-        return pa.table(output_columns(answers, labeller.cascade.scale, min_confidence))
+        answers = answer_pairs(labeller, Pairs(queries, titles), graded)
+        return pa.table(output.columns(answers, labeller))
 
     def preload(self) -> Self:
         """Load every stage now, so that no call waits for one. Returns this annotator."""
-        _preload(self._current()[0])
+        _preload(self._current().labeller)
         return self
 
     def reload(self) -> bool:
         """Switch to the work directory's present cascade, and return whether that is a new one.
 
         The new cascade is preloaded first. Calls in flight finish on the old one, which stays in use if loading fails.
+        The known grades that `load` was given are read again in either case.
         """
         with self._changing:
-            changed = self._current()[0].cascade.fingerprint != self._workdir.cascade().fingerprint
+            labeller, state, _ = self._current()
+            changed = labeller.cascade.fingerprint != self._workdir.cascade().fingerprint
             if changed:
-                self._loaded = _preload(Labeller.load(self._workdir, self._runtime)), self._workdir.state().columns
+                labeller, state = _preload(Labeller.load(self._workdir, self._runtime)), self._workdir.state()
+            self._loaded = self._with_known(labeller, state)
             return changed
 
     def close(self) -> None:
@@ -124,6 +159,12 @@ class Annotator:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+
+def _read_known(tables: Any, labeller: Labeller, state: ProjectState) -> Known:
+    known = KnownFiles(tables, state.columns, state.ignore or [], state.encoding).read(labeller.cascade.scale)
+    labeller.known_model(known)  # If it must be fitted, no later call waits for that.
+    return known
 
 
 def _preload(labeller: Labeller) -> Labeller:

@@ -1,6 +1,6 @@
 """From any rows to their answers. Repeats, rows without text and rows that people graded never reach the cascade."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,22 +9,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from autorel.console import progress
-from autorel.data.grades import Scale
 from autorel.data.pairs import Pairs, column_of
 from autorel.data.ratings import HUMAN
+from autorel.inference.known import Known
 from autorel.inference.labeller import Labeller, Routed
+from autorel.inference.outputs import Output
 from autorel.scoring.scorer import UNREADABLE
 from autorel.store.cascades import Cascade
 from autorel.tables.columns import Columns
 from autorel.tables.frames import as_arrow, with_columns
-from autorel.tables.text import pair_key
 
 CHUNK_PAIRS = 32768
 FAILED = " failed: "
 """In a reason, this follows the name of a stage that may do better when asked again. No name holds a colon."""
-
-Known = Mapping[bytes, int]
-"""People's grades, as indices on the scale, by `pair_key`."""
 
 
 class UniquePairs:
@@ -34,21 +31,25 @@ class UniquePairs:
         groups: dict[tuple[str, ...], int] = {}
         self._group = np.array([groups.setdefault(row, len(groups)) for row in rows], int)
         self._unique = rows if len(groups) == len(rows) else rows.take(np.unique(self._group, return_index=True)[1])
-        self._grade = np.full(len(groups), -1)
-        if known:
-            self._grade[:] = [known.get(pair_key(*row[:2]), -1) for row in groups]
+        self._grade = known.grades(self._unique)
         has_text = np.array([bool(row[0] and row[1]) for row in groups], bool)
         self._routed = np.flatnonzero(has_text & (self._grade < 0))
         self.pairs = self._unique.take(self._routed)
 
     def answers(self, routed: Routed, cascade: Cascade) -> pa.Table:
-        """For each row: ``grade`` (an index on the scale, or -1), ``confidence``, ``stage`` and ``reason``."""
+        """For each row: ``grade`` (an index on the scale, or -1), ``confidence``, ``stage`` and ``reason``.
+
+        ``informed`` marks the rows that known grades informed, and `distributions` reads the column ``distribution``.
+        """
         grade, human, state = self._grade.copy(), self._grade >= 0, routed.routing.state
         confidence = np.where(human, 1.0, np.nan)
         stage, reason = np.full((2, len(grade)), None, object)
         stage[human] = HUMAN
         grade[self._routed], confidence[self._routed] = state.grade, state.confidence
         stage[self._routed] = cascade.answered_by(state)
+        size, informed = len(cascade.grades), np.zeros(len(grade), bool)
+        chances = np.where(human[:, None], np.eye(size)[grade], np.nan)
+        chances[self._routed], informed[self._routed] = routed.routing.distributions(size), routed.routing.informed
         causes = {self._routed[row]: cause for row, cause in routed.failures.items()}
         for index in np.flatnonzero(grade < 0).tolist():
             query, title = self._unique.queries[index], self._unique.titles[index]
@@ -59,6 +60,8 @@ class UniquePairs:
             "confidence": pa.array(confidence, mask=grade < 0),
             "stage": pa.array(stage, pa.string()),
             "reason": pa.array(reason, pa.string()),
+            "informed": pa.array(informed),
+            "distribution": pa.FixedSizeListArray.from_arrays(chances.ravel(), size),
         }
         return pa.table(columns).take(self._group)
 
@@ -77,7 +80,7 @@ def route_in_chunks(
     with progress(activity, len(pairs)) if activity else nullcontext(None) as update:
         for start in range(0, max(len(pairs), 1), CHUNK_PAIRS):
             unique = UniquePairs(pairs.take(slice(start, start + CHUNK_PAIRS)), known)
-            yield unique, labeller.route(unique.pairs)
+            yield unique, labeller.route(unique.pairs, known=known)
             if update:
                 update(min(start + CHUNK_PAIRS, len(pairs)), "")
 
@@ -88,29 +91,13 @@ def answer_pairs(labeller: Labeller, pairs: Pairs, known: Known, activity: str |
     return pa.concat_tables([unique.answers(routed, labeller.cascade) for unique, routed in chunks])
 
 
-def annotate_table(labeller: Labeller, frame: Any, columns: Columns, known: Known, min_confidence: float | None) -> Any:
+def annotate_table(labeller: Labeller, frame: Any, columns: Columns, known: Known, output: Output) -> Any:
     """A copy of a pandas, Polars or Arrow table, with its answers."""
     names = [columns.query, *columns.names("title"), *(column_of(name, columns) for name in labeller.fields)]
     answers = answer_pairs(labeller, Pairs.read(as_arrow(frame, names), columns, labeller.fields), known)
-    return with_columns(frame, output_columns(answers, labeller.cascade.scale, min_confidence))
+    return with_columns(frame, output.columns(answers, labeller))
 
 
 def count_failed(answers: pa.Table) -> int:
     """The number of rows that a stage failed on."""
     return pc.sum(pc.match_substring(answers["reason"], FAILED), min_count=0).as_py()
-
-
-def output_columns(
-    answers: pa.Table, scale: Scale, min_confidence: float | None, reasons: bool = False
-) -> dict[str, pa.Array | pa.ChunkedArray]:
-    """The answers as users get them. ``reason`` is there if a row is ungraded, or with ``reasons``."""
-    columns = {
-        "grade": scale.decode(answers["grade"].to_numpy()),
-        "confidence": answers["confidence"],
-        "stage": answers["stage"],
-    }
-    if min_confidence is not None:
-        columns["needs_review"] = pc.less(answers["confidence"], min_confidence).fill_null(True)
-    if reasons or answers["reason"].null_count < len(answers):
-        columns["reason"] = answers["reason"]
-    return columns

@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,10 @@ from autorel.console import say
 from autorel.data.pairs import Pairs
 from autorel.errors import AutorelError
 from autorel.inference.cache import Cache
+from autorel.inference.known import NO_GRADES, Known
+from autorel.routing.balance import Balance
+from autorel.routing.known import Evidence, KnownModel
+from autorel.routing.known_fit import fit_known_model
 from autorel.routing.policy import Routing
 from autorel.scoring.scorer import UNREADABLE, Scorer
 from autorel.stages.kind import fields_read, kind_of
@@ -45,6 +50,7 @@ class Labeller:
 
     It keeps the ``cascade`` that it was made with, by default the one in use, whatever is fitted later. ``runtimes``
     is one runtime, or one for each stage of the line-up. Paid stages record their spending in the folder ``ledgers``.
+    Workers of one job are given its ``known_model``, so that they all route alike.
     """
 
     def __init__(
@@ -53,6 +59,7 @@ class Labeller:
         runtimes: Runtime | Sequence[Runtime],
         cascade: Cascade | None = None,
         ledgers: Path | None = None,
+        known_model: KnownModel | None = None,
     ) -> None:
         self.workdir, self.cascade, self._ledgers = workdir, cascade or workdir.cascade(), ledgers
         weakref.finalize(self, workdir.pin(self.cascade).close)
@@ -62,6 +69,7 @@ class Labeller:
         self.fields = fields_read(self.kinds.values())
         self.scorers: dict[int, Scorer] = {}
         self.cut = 0
+        self._known_model = known_model or self.cascade.routing.known
         self._caches = {stage: Cache(len(self.cascade.grades)) for stage in self.path}
         self._lock = threading.RLock()
 
@@ -71,6 +79,31 @@ class Labeller:
 
     def _stored(self, stage: int) -> Stage:
         return self.workdir.stage_of(self.cascade.stages[stage])  # Not kept, since a refit moves the folder.
+
+    def known_model(self, known: Known) -> KnownModel | None:
+        """The model by which these grades inform their queries, if they do. The paper's router never uses one."""
+        if not (known and known.informs) or self.cascade.router == "paper":
+            return None
+        if self._known_model is None:  # Format 1 stored none.
+            say("Learning from the calibration rows how to use known grades. autorel cascade would store the result.")
+            rows = self.workdir.held_out(self.cascade).of_split("calibration")
+            self._known_model = fit_known_model(self.cascade.routing, rows)
+        return self._known_model
+
+    def evidence(self, pairs: Pairs, known: Known) -> Evidence | None:
+        model = self.known_model(known)
+        return known.evidence(pairs, model, self._trained_queries) if model else None
+
+    @cached_property
+    def _trained_queries(self) -> np.ndarray:
+        return np.unique(self.workdir.trained_queries(self.cascade))
+
+    @cached_property
+    def balance(self) -> Balance:
+        rows, scale = self.workdir.held_out(self.cascade).of_split("calibration"), self.cascade.scale
+        return Balance.fit(
+            self.cascade.routing.routed(rows.probabilities).distributions(len(scale)), rows.labels, scale
+        )
 
     def scorer(self, stage: int) -> Scorer:
         with self._lock:
@@ -106,13 +139,17 @@ class Labeller:
             yield rows[scored], probabilities[~failed], failures
 
     def route(
-        self, pairs: Pairs, score: Callable[[int, np.ndarray, Pairs], Scored] | None = None, through: int | None = None
+        self,
+        pairs: Pairs,
+        score: Callable[[int, np.ndarray, Pairs], Scored] | None = None,
+        through: int | None = None,
+        known: Known = NO_GRADES,
     ) -> Routed:
         """Take distinct pairs through the cascade, or stop once the stage ``through`` has scored them.
 
         ``score`` replaces `score`. A pair that a stage cannot read goes on, and the first that can answers alone.
         """
-        routing, failures = routed = Routed(self.cascade.routing.start(len(pairs)), {})
+        routing, failures = routed = Routed(self.cascade.routing.start(len(pairs), self.evidence(pairs, known)), {})
         for stage in self.path:
             unread = np.array([row for row, cause in failures.items() if cause == UNREADABLE], np.int64)
             for row in unread.tolist():

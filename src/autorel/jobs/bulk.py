@@ -11,14 +11,13 @@ from pathlib import Path
 import pyarrow as pa
 
 from autorel.console import progress, say
-from autorel.data.grades import Scale
-from autorel.data.labels import read_ratings
 from autorel.data.pairs import Pairs, column_of
-from autorel.data.ratings import merge_ratings
 from autorel.data.titles import require_varied_titles
 from autorel.errors import AutorelError
-from autorel.inference.answers import count_failed, output_columns
+from autorel.inference.answers import count_failed
+from autorel.inference.known_files import KnownFiles, UnusedGrades
 from autorel.inference.labeller import Labeller
+from autorel.inference.outputs import Output
 from autorel.jobs.chunks import Chunks
 from autorel.jobs.folder import JobFolder, Manifest
 from autorel.jobs.stats import JobStats
@@ -26,7 +25,6 @@ from autorel.store.workdir import exclusively
 from autorel.tables.columns import Columns, add_columns, names_beside
 from autorel.tables.files import File
 from autorel.tables.reading import concatenate, conform, merge_schemas, read_batches
-from autorel.tables.text import pair_key
 from autorel.tables.writing import check_fits, write_batches
 
 CHUNK_BYTES = 64 << 20
@@ -39,44 +37,35 @@ Scheduler = Callable[[Chunks, list[int], Labeller], Iterable[int]]
 class JobSpec:
     inputs: list[File]
     output: str
-    known: list[File]
+    known: KnownFiles
     columns: Columns
-    ignore: list[str]
     encoding: str
-    min_confidence: float | None
+    answers: Output
     chunk_rows: int
     verbatim: bool = False
+    unused: UnusedGrades | None = None
 
     def batches(self) -> Iterator[pa.Table]:
-        return self._read(self.inputs, "query", "title")
-
-    def _read(self, files: list[File], *roles: str) -> Iterator[pa.Table]:
-        for file in files:
-            for index, batch in enumerate(
-                read_batches(file, self.columns.needs(*roles), self.encoding, keep_empty=True)
-            ):
+        for file in self.inputs:
+            batches = read_batches(file, self.columns.needs("query", "title"), self.encoding, keep_empty=True)
+            for index, batch in enumerate(batches):
                 if index == 0:
                     require_varied_titles(batch, self.columns, file.name)
+                if self.unused:
+                    self.unused.check(batch, self.columns)
                 yield batch
-
-    def known_grades(self, scale: Scale) -> dict[bytes, int]:
-        if not self.known:
-            return {}
-        table = concatenate(list(self._read(self.known, "query", "title", "label")))
-        ratings, _ = read_ratings(table, self.columns, scale, self.ignore, ", ".join(file.name for file in self.known))
-        pairs = list(zip(*self.columns.pairs(table), strict=True))
-        firsts, labels, _ = merge_ratings(pairs, ratings, len(scale))
-        return {pair_key(*pairs[row]): int(label) for row, label in zip(firsts, labels, strict=True) if all(pairs[row])}
 
 
 def run_job(job: JobSpec, labeller: Labeller, restart: bool, scheduler: Scheduler | None = None) -> JobStats:
     folder = JobFolder(_folder_of(job.output, labeller))
     with exclusively(folder.lock, f"Another job is writing {job.output}. Wait for it, or choose another output."):
         try:
-            known = job.known_grades(labeller.cascade.scale)
-            sizes = _resume_or_start(job, labeller, folder, restart).chunks
-            stats = _answer(Chunks(folder, job.columns, known), sizes, labeller, scheduler, job.min_confidence)
-            _write(job, folder, len(sizes), labeller.cascade.scale, reasons=bool(stats.reasons))
+            known = job.known.read(labeller.cascade.scale)  # First, so that a fault in them is found at once.
+            manifest = _resume_or_start(job, labeller, folder, restart)
+            if known and not manifest.informs:
+                known = job.known.read(labeller.cascade.scale, informs=False)
+            stats = _answer(Chunks(folder, job.columns, known), manifest.chunks, labeller, scheduler, job.answers)
+            _write(job, folder, len(manifest.chunks), labeller, reasons=bool(stats.reasons))
             if not stats.failed:
                 folder.clear()
         finally:
@@ -105,11 +94,12 @@ def _identity(job: JobSpec, labeller: Labeller) -> dict[str, str]:
     def digest(files: list[File]) -> str:
         return hashlib.sha256("".join(file.digest() for file in files).encode()).hexdigest()
 
+    labels = (job.columns.names("label"), job.known.ignore) if job.known else ()
     fields = [column_of(name, job.columns) for name in labeller.fields]
     return {
         "input": digest(job.inputs),
         "cascade": labeller.cascade.fingerprint,
-        "file of known grades": digest(job.known) + repr((job.columns.names("label"), job.ignore) if job.known else ()),
+        "file of known grades": digest(job.known.all_files) + repr(labels),
         "choice of columns or encoding": repr((job.columns.query, job.columns.names("title"), job.encoding, *fields)),
     }
 
@@ -125,6 +115,11 @@ def _resume_or_start(job: JobSpec, labeller: Labeller, folder: JobFolder, restar
                     f"The {part} has changed since the unfinished job for {job.output} began. "
                     "Put it back to carry on, or add restart=true to discard that job's work."
                 )
+        if job.answers.needs_distribution and not manifest.informs:
+            raise AutorelError(
+                f"An earlier autorel began the unfinished job for {job.output}, and kept no probabilities. "
+                "Finish it without probabilities= and decide=, or add restart=true to discard its work."
+            )
         folder.clear_last_run()
         say(f"Carrying on with the unfinished job for {job.output}.")
         return manifest
@@ -139,7 +134,7 @@ def _resume_or_start(job: JobSpec, labeller: Labeller, folder: JobFolder, restar
             update(sum(sizes), "rows")
     if stamps != [file.stamp() for file in job.inputs]:
         raise AutorelError("The input changed while it was being read. Run the command again once it is complete.")
-    folder.save_manifest(manifest := Manifest(identity=identity, chunks=sizes))
+    folder.save_manifest(manifest := Manifest(identity=identity, chunks=sizes, informs=True))
     return manifest
 
 
@@ -160,9 +155,9 @@ def _chunked(batches: Iterator[pa.Table], size: int) -> Iterator[pa.Table]:
 
 
 def _answer(
-    chunks: Chunks, sizes: list[int], labeller: Labeller, scheduler: Scheduler | None, min_confidence: float | None
+    chunks: Chunks, sizes: list[int], labeller: Labeller, scheduler: Scheduler | None, output: Output
 ) -> JobStats:
-    stats, pending = JobStats(labeller.cascade, min_confidence), []
+    stats, pending = JobStats(labeller, output), []
     for chunk in range(len(sizes)):
         answers = chunks.folder.read("answers", chunk) if chunks.folder.has("answers", chunk) else None
         if answers is not None and not count_failed(answers):
@@ -183,11 +178,11 @@ def _answer(
     return stats
 
 
-def _write(job: JobSpec, folder: JobFolder, count: int, scale: Scale, reasons: bool) -> None:
+def _write(job: JobSpec, folder: JobFolder, count: int, labeller: Labeller, reasons: bool) -> None:
     own = merge_schemas(folder.schema(chunk) for chunk in range(count))
 
     def joined(chunk: int) -> pa.Table:
-        columns = output_columns(folder.read("answers", chunk), scale, job.min_confidence, reasons)
+        columns = job.answers.columns(folder.read("answers", chunk), labeller, reasons)
         return add_columns(conform(folder.read("rows", chunk), own), columns)
 
     schema = joined(0).schema

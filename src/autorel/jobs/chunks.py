@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from autorel.data.pairs import Pairs
-from autorel.inference.answers import Known, UniquePairs, count_failed
+from autorel.inference.answers import UniquePairs, count_failed
+from autorel.inference.known import Known
 from autorel.inference.labeller import Labeller, Routed, Scored
 from autorel.jobs.folder import JobFolder
 from autorel.tables.columns import Columns
@@ -53,12 +54,13 @@ class Chunks:
                 yield scored, probabilities, failures
 
         unique = UniquePairs(Pairs.read(self.folder.read("rows", chunk), self.columns, labeller.fields), self.known)
-        return unique, labeller.route(unique.pairs, score, through)
+        return unique, labeller.route(unique.pairs, score, through, self.known)
 
     def answer(self, chunk: int, labeller: Labeller, scored_elsewhere: bool, watch: Watch) -> pa.Table:
         unique, routed = self.route(chunk, labeller, scored_elsewhere=scored_elsewhere, watch=watch)
         answers = unique.answers(routed, labeller.cascade)
-        answers = answers.replace_schema_metadata({"queries": str(len(set(unique.pairs.queries)))})
+        plain = unique.pairs.take(np.flatnonzero(~routed.routing.informed))
+        answers = answers.replace_schema_metadata({"queries": str(len(set(plain.queries)))})
         if count_failed(answers):  # Its scores stay, so that the next run asks only for the missing rows.
             self.folder.write("answers", chunk, answers)
         else:

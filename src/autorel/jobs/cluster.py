@@ -95,7 +95,9 @@ class Cluster:
             runtime = replace(runtime, max_dollars=runtime.max_dollars / max(paid, 1))
         runtimes = [replace(runtime, device=device) for device in devices]
         chunks.folder.ledgers.mkdir(exist_ok=True)
-        shared = partial(Labeller, workdir, runtimes, cascade, chunks.folder.ledgers)
+        shared = partial(
+            Labeller, workdir, runtimes, cascade, chunks.folder.ledgers, labeller.known_model(chunks.known)
+        )
         ray.get(ray.remote(num_gpus=int("gpu" in devices), max_retries=RETRIES)(_recheck).remote(shared))
 
         dataset = ray.data.from_items(

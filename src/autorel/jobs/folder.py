@@ -18,10 +18,15 @@ from autorel.store.documents import Document
 
 
 class Manifest(Document):
-    """``identity`` is all that the answers depend on, and ``chunks`` the number of rows in each chunk."""
+    """``identity`` is all that the answers depend on, and ``chunks`` the number of rows in each chunk.
+
+    ``informs`` is false for a job that format 1 began. There known grades served only their own pairs, and the
+    answers kept no distribution.
+    """
 
     identity: dict[str, str]
     chunks: list[int]
+    informs: bool = False
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,8 @@ def forecast(job: JobSpec, labeller: Labeller) -> tuple[dict[str, float], str]:
     began = time.perf_counter()
     rows, sample = _sample(job, labeller.fields, min(kind.forecast_rows for kind in labeller.kinds.values()))
     reading = time.perf_counter() - began
-    pairs = UniquePairs(sample, job.known_grades(cascade.scale)).pairs
+    known = job.known.read(cascade.scale)
+    pairs = UniquePairs(sample, known).pairs
     seconds = dict.fromkeys(labeller.path, 0.0)
 
     def timed(stage: int, waiting: np.ndarray, pairs: Pairs) -> Scored:
@@ -28,7 +29,7 @@ def forecast(job: JobSpec, labeller: Labeller) -> tuple[dict[str, float], str]:
         yield from labeller.score(stage, waiting, pairs)
         seconds[stage] = time.perf_counter() - began
 
-    state = labeller.route(pairs, timed).routing.state
+    state = labeller.route(pairs, timed, known=known).routing.state
     growth, answered = rows / max(len(sample), 1), cascade.answered_by(state)[state.grade >= 0]
     lines = [
         [

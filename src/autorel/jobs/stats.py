@@ -11,8 +11,8 @@ from autorel.console import duration
 from autorel.data.ratings import HUMAN
 from autorel.inference.answers import count_failed
 from autorel.inference.labeller import Labeller
+from autorel.inference.outputs import Output
 from autorel.scoring.scorer import UNREADABLE
-from autorel.store.cascades import Cascade
 
 DRIFT_ROWS = 200
 DRIFT = 0.1
@@ -33,9 +33,10 @@ def _profile(grades: np.ndarray, confidences: np.ndarray, stages: pa.ChunkedArra
 
 
 class JobStats:
-    def __init__(self, cascade: Cascade, min_confidence: float | None) -> None:
-        self.cascade, self.min_confidence, self.began = cascade, min_confidence, time.monotonic()
-        self.rows = self.earlier = self.failed = self.unsure = self.queries = 0
+    def __init__(self, labeller: Labeller, output: Output) -> None:
+        self.labeller, self.cascade, self.output, self.began = labeller, labeller.cascade, output, time.monotonic()
+        self.min_confidence = output.min_confidence
+        self.rows = self.earlier = self.failed = self.unsure = self.informed = self.queries = 0
         self.stages: Counter[str] = Counter()
         self.reasons: Counter[str] = Counter()
         self.profile: dict[str, Counter] = {name: Counter() for name in ("grades", "confidences", "stages")}
@@ -48,9 +49,11 @@ class JobStats:
         self.stages += _counted(answers["stage"])
         self.reasons += _counted(answers["reason"])
         own = answers.filter(pc.not_equal(answers["stage"], HUMAN))
-        confidences = own["confidence"].to_numpy()
-        self.unsure += int((confidences < (self.min_confidence or 0)).sum())
-        for name, counts in _profile(own["grade"].to_numpy(), confidences, own["stage"]).items():
+        self.unsure += int((np.asarray(self.output.decided(own, self.labeller)[1]) < (self.min_confidence or 0)).sum())
+        if "informed" in own.column_names:  # These are surer and stop sooner by design, so they show no drift.
+            self.informed += pc.sum(own["informed"], min_count=0).as_py()
+            own = own.filter(pc.invert(own["informed"]))
+        for name, counts in _profile(own["grade"].to_numpy(), own["confidence"].to_numpy(), own["stage"]).items():
             self.profile[name] += counts
 
     def shares(self) -> str:
@@ -60,6 +63,8 @@ class JobStats:
         seconds = time.monotonic() - self.began
         rate = f"{(self.rows - self.earlier) / seconds:,.0f} a second"
         lines = [f"Wrote {self.rows:,} rows to {output} in {duration(seconds)} ({rate}). {self.shares()}"]
+        if self.informed:
+            lines.append(f"Known grades of the same query informed {self.informed:,} rows.")
         for reason, count in self.reasons.most_common(5):
             lines.append(f"{count:,} rows are ungraded: {reason}.")
         if any(UNREADABLE in reason for reason in self.reasons):

@@ -11,6 +11,7 @@ from autorel.data.labels import Labelled
 from autorel.data.pairs import Pairs
 from autorel.errors import AutorelError
 from autorel.inference.answers import route_in_chunks
+from autorel.inference.known import Known
 from autorel.inference.labeller import Labeller
 from autorel.pipeline.lineup import dollars_per_million
 from autorel.pipeline.project import Project
@@ -95,7 +96,9 @@ def _renewed_stages(project: Project, labelled: Labelled, student: str, waiting:
 def _ask_cascade(labeller: Labeller, labelled: Labelled, pairs: Pairs) -> np.ndarray:
     if not labeller.cascade.scale.same_as(labelled.scale):
         raise AutorelError(f"The cascade grades {labeller.cascade.scale}, and the data has {labelled.scale}.")
-    chunks = route_in_chunks(labeller, pairs, {}, "Asking the cascade")  # The pairs are distinct, so none is left out.
+    chunks = route_in_chunks(
+        labeller, pairs, Known(), "Asking the cascade"
+    )  # The pairs are distinct, so none is left out.
     return np.vstack([routed.routing.distributions(len(labelled.scale)) for _, routed in chunks])
 
 

@@ -4,6 +4,7 @@ import msgspec
 import numpy as np
 
 from autorel.routing.combiners import Combiner
+from autorel.routing.known import Evidence, KnownModel
 from autorel.routing.logistic import binary_loss, fit_line, logit, sigmoid
 from autorel.routing.router import VOTE, Prediction, RouteState, Rule, StagePath, path_of
 
@@ -12,22 +13,26 @@ MIN_LIKELIHOOD_GAIN = 3.0
 
 
 class Policy(msgspec.Struct, omit_defaults=True):
-    """A combiner, a rule, and ``exits``: by mask of stages, the slope and intercept that correct the confidence."""
+    """A combiner, a rule, and ``exits``: by mask of stages, the slope and intercept that correct the confidence.
+
+    ``known`` lets people's grades of a query inform its other pairs.
+    """
 
     combiner: Combiner = msgspec.field(name="judge")
     rule: Rule
     exits: dict[int, tuple[float, float]]
+    known: KnownModel | None = None
 
-    def start(self, rows: int) -> "Routing":
-        return Routing(self, rows)
+    def start(self, rows: int, evidence: Evidence | None = None) -> "Routing":
+        return Routing(self, rows, evidence)
 
     def route(self, probabilities: np.ndarray) -> RouteState:
         """Route stored scores of shape (stages, rows, grades)."""
         return self.routed(probabilities).state
 
-    def routed(self, probabilities: np.ndarray) -> "Routing":
+    def routed(self, probabilities: np.ndarray, evidence: Evidence | None = None) -> "Routing":
         """The same, as a finished ``Routing``, which can also give each pair's distribution."""
-        routing = self.start(probabilities.shape[1])
+        routing = self.start(probabilities.shape[1], evidence)
         for stage in self.rule.path:
             routing.give(stage, probabilities[stage, routing.waiting(stage)])
         routing.finish()
@@ -35,10 +40,16 @@ class Policy(msgspec.Struct, omit_defaults=True):
 
 
 class Routing:
-    """Routes one batch. For each stage on the rule's path, score the ``waiting`` rows and ``give`` the result."""
+    """Routes one batch. For each stage on the rule's path, score the ``waiting`` rows and ``give`` the result.
 
-    def __init__(self, policy: Policy, rows: int) -> None:
-        self.policy = policy
+    The ``informed`` rows have evidence from known grades. It joins the stages' scores before each choice of the rule,
+    so a pair that it settles goes no further.
+    """
+
+    def __init__(self, policy: Policy, rows: int, evidence: Evidence | None = None) -> None:
+        self.policy, self._evidence = policy, evidence
+        self.informed = ~np.isnan(evidence.features[:, 0, 0]) if evidence else np.zeros(rows, bool)
+        self._updated = np.zeros(evidence.features.shape[:2] if evidence else (rows, 0))
         self.state = RouteState(policy.rule, rows)
         self.scores: dict[int, np.ndarray] = {}
 
@@ -50,11 +61,20 @@ class Routing:
         rows = self.waiting(stage)
         self.scores[stage] = np.zeros((len(self.state.next), probabilities.shape[1]))
         self.scores[stage][rows] = probabilities
-        self.state.abandon(rows[np.isnan(probabilities).any(1)], stage)
+        failed = rows[np.isnan(probabilities).any(1)]
+        self.informed[failed] = False
+        self.state.abandon(failed, stage)
         self.state.advance(stage, self._predict)
 
     def _predict(self, path: StagePath, rows: np.ndarray) -> Prediction:
-        return self.policy.combiner.predict(path, self._scores(path, rows))
+        prediction, informed = self.policy.combiner.predict(path, self._scores(path, rows)), self.informed[rows]
+        if self._evidence and informed.any():
+            rows, stages = rows[informed], tuple(stage for stage in path if stage != VOTE)
+            updated, self._updated[rows] = self._evidence.predict(stages, self._scores(path, rows), rows)
+            prediction.grade[informed], prediction.confidence[informed] = updated.grade, updated.confidence
+            for more, gain in updated.gains.items():
+                prediction.gains[more][informed] = gain
+        return prediction
 
     def _scores(self, path: StagePath, rows: np.ndarray) -> list[np.ndarray]:
         return [self.scores[stage][rows] for stage in path if stage != VOTE]
@@ -63,15 +83,18 @@ class Routing:
         state = self.state
         state.advance(VOTE, self._predict)
         for mask, (slope, intercept) in self.policy.exits.items():
-            rows = state.scored_by == mask
+            rows = (state.scored_by == mask) & ~self.informed
             state.confidence[rows] = sigmoid(slope * logit(state.confidence[rows]) + intercept)
         return state
 
     def distributions(self, grades: int) -> np.ndarray:
         """After ``finish``: each pair's grade gets its confidence, and the other grades share the rest pro rata."""
         state, result = self.state, np.full((len(self.state.grade), grades), np.nan)
-        for mask in np.unique(state.scored_by[state.grade >= 0]):
-            rows, path = np.flatnonzero((state.scored_by == mask) & (state.grade >= 0)), path_of(int(mask))
+        plain = (state.grade >= 0) & ~self.informed
+        if self._evidence:
+            result[self.informed] = self._updated[self.informed]
+        for mask in np.unique(state.scored_by[plain]):
+            rows, path = np.flatnonzero((state.scored_by == mask) & plain), path_of(int(mask))
             others = self.policy.combiner.distribution(path, self._scores(path, rows)) + 1e-12
             others[np.arange(len(rows)), state.grade[rows]] = 0
             result[rows] = others / others.sum(1, keepdims=True) * (1 - state.confidence[rows, None])

@@ -26,7 +26,13 @@ class AnnotateSettings(RuntimeSettings, TableSettings):
     input: Annotated[Tables, "The pairs to label."] = None
     _: KW_ONLY
     output: Annotated[Location | None, "A .csv, .tsv, .jsonl, .json, .parquet or .xlsx file."] = None
-    known: Annotated[Tables, "People's grades, which are kept where they exist."] = None
+    known: Annotated[
+        Tables, "People's grades, as tables or a work directory. They are kept, and inform their query."
+    ] = None
+    probabilities: Annotated[bool, "Add `p.<grade>` for each grade, and `expected_grade`."] = False
+    decide: Annotated[
+        Literal["likeliest", "balanced"], "`likeliest`, or `balanced` to give each grade about as often as people do."
+    ] = "likeliest"
     min_confidence: Annotated[Share | None, "Mark less confident grades as `needs_review`."] = None
     verbatim: Verbatim = False
     dry_run: Annotated[bool, "Predict the time, cost and shares from a sample, and write nothing."] = False

@@ -1,0 +1,110 @@
+"""People's grades for some pairs, and their evidence about the other pairs of the same queries."""
+
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from autorel.data.pairs import Pairs
+from autorel.data.ratings import merge_ratings
+from autorel.routing.evidence import KnownQuery
+from autorel.routing.known import Evidence, KnownModel
+from autorel.routing.similarity import QueryPairs
+from autorel.tables.text import fold, query_hashes
+
+
+@dataclass
+class QueryGrades:
+    """One query's known grades. By title, ``grades`` has the index on the scale and each grade's share of the ratings."""
+
+    grades: dict[str, tuple[int, np.ndarray]] = field(default_factory=dict)
+    _process: KnownQuery | None = None
+
+    def evidence(self, kernel: np.ndarray, pairs: QueryPairs) -> np.ndarray:
+        process = self._process
+        if process is None or process.kernel is not kernel:
+            shares = np.array([shares for _, shares in self.grades.values()])
+            process = self._process = KnownQuery(kernel, QueryPairs(pairs.query, list(self.grades)), shares)
+        return process.evidence(pairs)
+
+
+@dataclass(frozen=True)
+class Known:
+    """People's grades, by query. A query matches whatever its letter case. ``Known()`` has none.
+
+    Without ``informs``, a grade serves only the very same query and title, as in jobs that format 1 began.
+    """
+
+    queries: Mapping[str, QueryGrades] = field(default_factory=dict)
+    informs: bool = True
+
+    @classmethod
+    def of(cls, pairs: Pairs, ratings: np.ndarray, grades: int, informs: bool = True) -> "Known":
+        """From indices on a scale of ``grades``, one for each pair or (pairs, raters), with -1 for no grade.
+
+        A pair with several ratings takes their median. Pairs without a query or a title are left out.
+        """
+        if not len(pairs):
+            return cls({}, informs)
+        key = cls({}, informs)._key
+        keys = {query: key(query) for query in set(pairs.queries)}
+        rows = [(keys[query], title) for query, title, *_ in pairs]
+        firsts, labels, votes = merge_ratings(rows, np.reshape(ratings, (len(rows), -1)), grades)
+        queries: dict[str, QueryGrades] = {}
+        for row, label, shares in zip(firsts.tolist(), labels.tolist(), votes / votes.sum(1)[:, None], strict=True):
+            query, title = rows[row]
+            if query and title:
+                queries.setdefault(query, QueryGrades()).grades[title] = label, shares
+        return cls(queries, informs)
+
+    @property
+    def _key(self) -> Callable[[str], str]:
+        return fold if self.informs else str
+
+    def __bool__(self) -> bool:
+        return bool(self.queries)
+
+    def plus(self, newer: "Known") -> "Known":
+        """These grades and the ``newer`` ones, which win on the same pair. Its time depends only on their queries."""
+        if not self:
+            return newer or self
+        merged = {
+            query: QueryGrades(self.queries.get(query, QueryGrades()).grades | each.grades)
+            for query, each in newer.queries.items()
+        }
+        return Known(ChainMap(merged, self.queries), self.informs) if merged else self
+
+    def _rows(self, queries: Sequence[str]) -> dict[str, list[int]]:
+        """The rows of each query that has known grades."""
+        rows: dict[str, list[int]] = {}
+        keys = {query: key for query in set(queries) if (key := self._key(query)) in self.queries} if self else {}
+        for row, query in enumerate(queries if keys else ()):
+            if query in keys:
+                rows.setdefault(keys[query], []).append(row)
+        return rows
+
+    def grades(self, pairs: Pairs) -> np.ndarray:
+        """Each pair's own known grade, or -1."""
+        result = np.full(len(pairs), -1)
+        for query, rows in self._rows(pairs.queries).items():
+            known = self.queries[query].grades
+            result[rows] = [known.get(pairs.titles[row], (-1,))[0] for row in rows]
+        return result
+
+    def evidence(self, pairs: Pairs, model: KnownModel, trained_queries: np.ndarray) -> Evidence | None:
+        """What these grades say about the pairs; None if nothing. ``trained_queries`` are sorted `query_hashes`."""
+        if not model.updates or not (by_query := self._rows(pairs.queries)):
+            return None
+        parts = [
+            self.queries[query].evidence(model.kernel, QueryPairs(query, [pairs.titles[row] for row in rows]))
+            for query, rows in by_query.items()
+        ]
+        hashes, informed = query_hashes(by_query), np.concatenate(list(by_query.values()))
+        found = np.searchsorted(trained_queries, hashes) < np.searchsorted(trained_queries, hashes, "right")
+        features, trained = np.full((len(pairs), *parts[0].shape[1:]), np.nan), np.zeros(len(pairs), bool)
+        features[informed], trained[informed] = np.concatenate(parts), np.repeat(found, list(map(len, parts)))
+        return Evidence(model, features, trained)
+
+
+NO_GRADES = Known()

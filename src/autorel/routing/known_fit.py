@@ -1,0 +1,94 @@
+"""Fitting the known-grades model on a cascade's calibration rows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from autorel.data.scores import Scores
+from autorel.routing.episodes import Episodes, fit_kernel, labelled_queries, sample_episodes
+from autorel.routing.known import Gains, KnownModel, KnownUpdate, gain_features, regression_inputs
+from autorel.routing.logistic import log, logit, sigmoid
+from autorel.routing.network import fit_network
+from autorel.routing.policy import Policy
+from autorel.routing.regression import GradeRegression
+from autorel.routing.router import Prices, StagePath, Thresholds
+from autorel.stats import clustered_mean
+
+MIN_QUERIES = 8
+"""With fewer queries of two or more pairs, cross-validation cannot tell whether the update helps."""
+FOLDS = 3
+GAIN_L2 = 1e-6
+MAX_EPISODE_CELLS = 200_000
+"""The most rows times grades that an update is fitted on."""
+
+
+def fit_known_model(policy: Policy, scores: Scores, seed: int = 0, reference: bool = False) -> KnownModel:
+    """Fit on calibration ``scores``. The model has no updates unless cross-validation shows that they help.
+
+    With ``reference``, the evidence also uses the first stage's probabilities for the known pairs. That suits a stage
+    that costs nothing to ask and was not trained on them, such as a column of a score table.
+    """
+    stage, rng = policy.rule.path[0] if reference else None, np.random.default_rng(seed)
+    queries = labelled_queries(scores, stage)
+    if len(queries) < MIN_QUERIES:
+        return KnownModel(np.zeros(0), [])
+    kernel = fit_kernel(queries, rng)
+    episodes = sample_episodes(kernel, queries, rng)
+    episodes = episodes.take(rng.permutation(len(episodes.rows))[: MAX_EPISODE_CELLS // scores.grades])
+    probabilities = scores.probabilities[:, episodes.rows]
+    onward = _onward(policy, probabilities[:, :1])
+    if not _helps(policy, max(onward, key=len), probabilities, episodes):
+        return KnownModel(np.zeros(0), [])
+    updates = [_fit_update(path, probabilities, episodes) for path in onward]
+    updated = {each.stages: each.distribution(probabilities[list(each.stages)], episodes.evidence) for each in updates}
+    for update in updates:
+        path = update.stages
+        if isinstance(policy.rule, Prices) and onward[path]:
+            features = gain_features(probabilities[list(path)], episodes.evidence, updated[path])
+            later = [updated[path + more] for more in onward[path]]
+            update.gains = _fit_gains(onward[path], features, updated[path], later, seed)
+    return KnownModel(kernel, updates, stage)
+
+
+def _onward(policy: Policy, probabilities: np.ndarray) -> dict[StagePath, list[StagePath]]:
+    """Each set of stages that can have scored a pair, with the runs of further stages that the rule weighs there."""
+    rule = policy.rule
+    if isinstance(rule, Thresholds):
+        return {rule.path[:count]: [] for count in range(1, len(rule.path) + 1)}
+    onward, paths = {}, [rule.path[:1]]
+    while paths:
+        path = paths.pop()
+        gains = policy.combiner.predict(path, list(probabilities[list(path)])).gains
+        onward[path] = [more for more in gains if set(more) <= set(rule.path)]
+        paths += [path + more for more in onward[path] if path + more not in (*onward, *paths)]
+    return onward
+
+
+def _fit_update(path: StagePath, probabilities: np.ndarray, episodes: Episodes) -> KnownUpdate:
+    features, context = regression_inputs(probabilities[list(path)], episodes.evidence)
+    start = GradeRegression.averaging(len(path), features, context)
+    return KnownUpdate(path, start.refitted(features, context, episodes.grades, episodes.groups))
+
+
+def _helps(policy: Policy, path: StagePath, probabilities: np.ndarray, episodes: Episodes) -> bool:
+    """Whether the cross-validated update clearly lowers these stages' log loss, and loses no accuracy."""
+    every_stage = Policy(policy.combiner, Thresholds(path, (*[2.0] * (len(path) - 1), -1.0)), {}).routed(probabilities)
+    plain, updated = every_stage.distributions(episodes.grades.shape[1]), np.zeros_like(episodes.grades)
+    for fold in range(FOLDS):
+        held = episodes.groups % FOLDS == fold
+        update = _fit_update(path, probabilities[:, ~held], episodes.take(~held))
+        updated[held] = update.distribution(probabilities[list(path)][:, held], episodes.evidence[held])
+    gain, error = clustered_mean((episodes.grades * (log(updated) - log(plain))).sum(1), episodes.groups)
+    labels = episodes.grades.argmax(1)
+    return gain > error and (updated.argmax(1) == labels).sum() >= (every_stage.state.grade == labels).sum()
+
+
+def _fit_gains(
+    onward: list[StagePath], features: np.ndarray, now: np.ndarray, later: Sequence[np.ndarray], seed: int
+) -> Gains:
+    """The gain to predict is the one that the later update expects. The labels would give a far noisier one."""
+    answers = np.arange(len(now)), now.argmax(1)
+    gains = np.column_stack([each.max(1) - each[answers] for each in later])
+    offsets = logit(gains.mean(0))
+    network = fit_network(features, np.broadcast_to(offsets, gains.shape), gains, sigmoid, GAIN_L2, seed)
+    return Gains(onward, offsets, network)
