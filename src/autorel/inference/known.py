@@ -16,7 +16,7 @@ from autorel.tables.text import fold, query_hashes
 
 @dataclass
 class QueryGrades:
-    """One query's known grades. By title, ``grades`` has the index on the scale and each grade's share of the ratings."""
+    """One query's known grades. By title: the index on the scale, and each grade's share of the ratings."""
 
     grades: dict[str, tuple[int, np.ndarray]] = field(default_factory=dict)
     _process: KnownQuery | None = None

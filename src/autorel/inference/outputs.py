@@ -15,7 +15,7 @@ Decide = Literal["likeliest", "balanced"]
 
 
 def distributions(answers: pa.Table) -> np.ndarray:
-    """The (rows, grades) chances in a table of answers. A row that a person graded is certain, and an ungraded one NaN."""
+    """The (rows, grades) chances in a table of answers. People's rows are certain, and ungraded ones NaN."""
     column = answers["distribution"].combine_chunks()
     return column.flatten().to_numpy().reshape(-1, column.type.list_size)
 

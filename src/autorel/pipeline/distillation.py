@@ -96,9 +96,8 @@ def _renewed_stages(project: Project, labelled: Labelled, student: str, waiting:
 def _ask_cascade(labeller: Labeller, labelled: Labelled, pairs: Pairs) -> np.ndarray:
     if not labeller.cascade.scale.same_as(labelled.scale):
         raise AutorelError(f"The cascade grades {labeller.cascade.scale}, and the data has {labelled.scale}.")
-    chunks = route_in_chunks(
-        labeller, pairs, Known(), "Asking the cascade"
-    )  # The pairs are distinct, so none is left out.
+    # The pairs are distinct, so none is left out.
+    chunks = route_in_chunks(labeller, pairs, Known(), "Asking the cascade")
     return np.vstack([routed.routing.distributions(len(labelled.scale)) for _, routed in chunks])
 
 

@@ -107,7 +107,7 @@ def names_beside(own: Sequence[str], new: Sequence[str]) -> list[str]:
     taken = set(map(fold, [*own, *new]))
     names = []
     for name in own:
-        if fold(name) in new:
+        if fold(name) in map(fold, new):
             while fold(name) in taken:
                 name = f"input_{name.strip()}"
             taken.add(fold(name))
