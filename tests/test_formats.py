@@ -233,6 +233,7 @@ def test_queries_may_have_no_header(labels):
         write("l.qrels", WITH_IDS["comments.qrels"]),
     )
     assert exported(qrels, queries=topics, products=labels) == PAIRS
+    assert exported(qrels, queries=write("quoted.tsv", list(QUERIES.items())), products=labels) == PAIRS
     plain = write("queries.txt", "[new] sofa, red\n\ntext\n")
     assert read_table(plain, [Columns().either("query_id", "query")])["query"].to_pylist() == [
         "[new] sofa, red",

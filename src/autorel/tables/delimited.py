@@ -40,7 +40,7 @@ def records(file: File, encoding: str, needs: Needs) -> Iterator[tuple[int, list
                     break
                 if len(row := match["row"]) > MAX_ROW:
                     raise too_long(f"{file.name}, line {line}")
-                fields = _split(row, separator)
+                fields = split_row(row, separator)
                 breaks = len(re.findall(r"\r\n?|\n", row)) if "\n" in row or "\r" in row else 0
                 if breaks and _may_be_several_rows(match[0], fields, separator):
                     raise AutorelError(
@@ -59,7 +59,7 @@ def _field_pattern(separator: str) -> re.Pattern[str]:
     return re.compile(f"[{separator}](?:{FIELD.format(separator=separator)})")
 
 
-def _split(row: str, separator: str) -> list[str]:
+def split_row(row: str, separator: str) -> list[str]:
     if '"' not in row:
         return row.split(separator)
     return [bare or quoted.replace('""', '"') for quoted, bare in _field_pattern(separator).findall(separator + row)]
@@ -69,7 +69,7 @@ def _separator(text: str, needs: Needs) -> str:
     """The separator that splits one of the first lines into the needed columns, or else into the most fields."""
     widths = Counter(dict.fromkeys(SEPARATORS, 0))
     for line in islice(filter(None, (match[0].strip() for match in LINE.finditer(text))), HEADER_WITHIN):
-        splits = {separator: _split(line, separator) for separator in SEPARATORS}
+        splits = {separator: split_row(line, separator) for separator in SEPARATORS}
         if fitting := [separator for separator, fields in splits.items() if could_meet(fields, needs)]:
             return max(fitting, key=lambda separator: len(splits[separator]))
         widths.update({separator: len(fields) for separator, fields in splits.items()})
@@ -79,7 +79,7 @@ def _separator(text: str, needs: Needs) -> str:
 def _may_be_several_rows(row: str, fields: list[str], separator: str) -> bool:
     """Whether each line of a row could be a whole row, in which one title opens a quote and a later one closes it."""
     lines = [line for line in LINE.findall(row) if line.strip()]
-    if len(lines) < 2 or any(len(_split(line, separator)) != len(fields) for line in lines):
+    if len(lines) < 2 or any(len(split_row(line, separator)) != len(fields) for line in lines):
         return False
     if lines[-1].endswith("\r\n") and not lines[0].endswith("\r\n"):
         return False  # Excel ends a row with CRLF, and a line within a cell with LF.

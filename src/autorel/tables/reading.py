@@ -189,7 +189,7 @@ def _flat_records(file: File, needs: Needs, encoding: str) -> Iterator[dict[str,
 
 def _csv(file: File, needs: Needs, encoding: str, keep_empty: bool) -> Iterator[pa.Table]:
     header, rows = _under_header(delimited.records(file, encoding, needs), needs, file, keep_empty)
-    known = formats.recognise(formats.CsvFormat, content_of(needs), header)
+    known = formats.recognise(formats.CsvFormat, content_of(needs), [name.strip() for name in header])
     short_width = len(header[: known.short_row]) if known else len(header)
     tables = (
         pa.table([pa.array([row[i] for row in chunk], pa.string()) for i in range(len(header))], header)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import pyarrow as pa
 
 from autorel.errors import AutorelError
+from autorel.tables.delimited import split_row
 from autorel.tables.files import File
 from autorel.tables.formats.rows import Record
 from autorel.tables.limits import MAX_FIELD, too_long
@@ -73,9 +74,9 @@ def is_id_and_text(head: Sequence[str]) -> bool:
 def read_id_and_text(names: tuple[str, str], file: File, encoding: str) -> pa.Table:
     rows = []
     for number, line in numbered_lines(file, encoding):
-        if "\t" not in line:
-            raise AutorelError(f"{file.name}, line {number}: there is no tab between an id and a text. Add one.")
-        rows.append(line.split("\t", 1))
+        rows.append(split_row(line, "\t"))
+        if len(rows[-1]) != 2:
+            raise AutorelError(f"{file.name}, line {number}: a line must be an id, one tab and a text. Correct it.")
     return pa.table(list(zip(*rows, strict=True)), names)
 
 

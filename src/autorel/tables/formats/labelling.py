@@ -62,7 +62,7 @@ def _rows(items: Sequence[tuple[Record, list[Response]]]) -> Iterator[Record]:
 
 
 def is_mturk(header: Sequence[str]) -> bool:
-    return header[:1] == ["HITId"] and any(name.startswith("Input.") for name in header)
+    return "HITId" in header and any(name.startswith("Input.") for name in header)
 
 
 def read_mturk(table: pa.Table, source: str) -> pa.Table:
