@@ -50,7 +50,7 @@ def test_scales_are_inferred(labels, names, indices):
 @pytest.mark.parametrize(
     ("labels", "message"),
     [
-        (["1", "2.33"], "average"),
+        (["1", "2.33", "3", "99"], "are 99"),
         (["Good", "Bad"], "grades="),
         (["1"], "only the grade '1'"),
         (["0", "1"] * 99 + ["11"], "11"),

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ KNOWN = (("Irrelevant", "Exact"), WANDS, ESCI, ("I", "C", "S", "E"), ("False", "
 MAX_GRADES = 101
 STRAY_SHARE = 0.005
 FAR_GAP = 5
+DECIMALS = 6
+"""Averages are rounded to this many places, so that 3.0000001 is the grade 3."""
 
 
 def parse_label(label: str) -> str | float:
@@ -51,6 +54,20 @@ class Scale:
         """A label's index, from 0 for the worst grade; None if it is not a grade."""
         return self._indices.get(parse_label(label))
 
+    def position(self, label: str) -> float | None:
+        """A label's index, or for an average such as 2.33 the point between its two grades' indices; or else None."""
+        if (index := self.index(label)) is not None:
+            return index
+        value, numbers = parse_label(label), self.numbers
+        if isinstance(value, str) or not numbers:
+            return None
+        if (value := round(value, DECIMALS)) in self._indices:
+            return self._indices[value]
+        for index, (before, after) in enumerate(pairwise(numbers)):
+            if min(before, after) < value < max(before, after):
+                return index + (value - before) / (after - before)
+        return None
+
     @cached_property
     def _indices(self) -> dict[str | float, int]:
         return {parse_label(name): index for index, name in enumerate(self.names)}
@@ -78,12 +95,22 @@ class Scale:
         Any other label is an error. ``where`` is its file's name, or a function that describes a row, and ``fix``
         replaces the usual advice.
         """
-        indices = {label: self.index(label) if label.strip() else -1 for label in set(labels)}
+        return self._read(self.index, labels, where, fix).astype(np.int64)
+
+    def positions(self, labels: Sequence[str], where: str | Callable[[int], str]) -> np.ndarray:
+        """As `encode`, but an average gives its `position` between two grades."""
+        # Among whole numbers, one that is not a grade is a mistake. It can be an average only beside fractions.
+        others = [parse_label(label) for label in set(labels) if label not in self]
+        averaged = any(isinstance(value, float) and not value.is_integer() for value in others)
+        return self._read(self.position if averaged else self.index, labels, where, "")
+
+    def _read(
+        self, find: Callable[[str], float | None], labels: Sequence[str], where: str | Callable[[int], str], fix: str
+    ) -> np.ndarray:
+        indices = {label: find(label) if label.strip() else -1 for label in set(labels)}
         if None not in indices.values():
-            return np.array([indices[label] for label in labels], dtype=np.int64)
+            return np.array([indices[label] for label in labels], dtype=np.float64)
         row, label = next((row, label) for row, label in enumerate(labels) if indices[label] is None)
-        if self.numbers and isinstance(value := parse_label(label), float) and not value.is_integer():
-            fix = fix or AVERAGED
         fix = fix or f"Correct it, list all grades with grades=[…], or leave it out with ignore=[{label.strip()}]."
         where = f"{where}, row {row + 1}" if isinstance(where, str) else where(row)
         raise AutorelError(f"{where}: {label[:40]!r} is not one of the grades {self}. {fix}")
@@ -91,12 +118,6 @@ class Scale:
     def decode(self, indices: np.ndarray) -> pa.Array:
         """The user's grade for each index; null for -1."""
         return pa.array(self.values).take(pa.array(indices, mask=indices < 0))
-
-
-AVERAGED = (
-    "It looks like an average of ratings. Round averages to whole grades, or give the single ratings "
-    "with columns.label=[r1,r2,r3]. If such values are your grades, list them all, as in grades=[0,0.5,1]."
-)
 
 
 def count_values(spellings: Mapping[str, int]) -> Counter[str | float]:
@@ -108,7 +129,7 @@ def count_values(spellings: Mapping[str, int]) -> Counter[str | float]:
 
 
 def infer_scale(labels: Iterable[str], source: str) -> Scale:
-    """The scale of whole numbers, or of ESCI's or WANDS's names. ``labels`` may be a ``Counter``."""
+    """The whole numbers that span the labels, or ESCI's or WANDS's names. ``labels`` may be a ``Counter``."""
     spellings = Counter({label: count for label, count in Counter(labels).items() if label.strip()})
     counts = count_values(spellings)
     if len(counts) < 2:
@@ -127,15 +148,36 @@ def infer_scale(labels: Iterable[str], source: str) -> Scale:
 
 
 def whole_grades(counts: Mapping[Any, int], source: str, gap: int | None) -> list[int]:
-    """The sorted grades, given how often each number occurs. Refuses fractions and, with a ``gap``, stray numbers."""
-    if fraction := next((number for number in sorted(counts) if not number.is_integer()), None):
-        raise AutorelError(f"{source} has the label {fraction:g}. {AVERAGED}")
-    if gap and (strays := _strays(counts, gap)):
+    """The sorted grades, given how often each number occurs. With a ``gap``, stray numbers are refused.
+
+    If some numbers are averages, the grades are all the whole numbers that span them.
+    """
+    rounded = [round(number, DECIMALS) for number in counts]
+    averaged = not all(number.is_integer() for number in rounded)
+    if gap and (strays := _stray_averages(counts) if averaged else _strays(counts, gap)):
         raise AutorelError(
-            f"{source}: {counts[strays[0]]} of the labels are {strays[0]:g}, far from the other grades. Correct them, "
-            f"leave them out with ignore=[{strays[0]:g}], or list all grades with grades=[…]."
+            f"{source}: {counts[strays[0]]} of the labels are {strays[0]:.15g}, far from the other grades. Correct "
+            f"them, leave them out with ignore=[{strays[0]:.15g}], or list all grades with grades=[…]."
         )
-    return sorted(map(int, counts))
+    if not averaged:
+        return sorted(set(map(int, rounded)))
+    lowest, highest = math.floor(min(rounded)), math.ceil(max(rounded))
+    if highest - lowest >= MAX_GRADES:
+        raise AutorelError(
+            f"{source} has labels from {min(counts):g} to {max(counts):g}, which is more than {MAX_GRADES} grades. "
+            "Correct them, or list the grades that they lie between with grades=[…]."
+        )
+    return list(range(lowest, highest + 1))
+
+
+def _stray_averages(counts: Mapping[float, int]) -> list[float]:
+    """Averages fill their scale, so the numbers that a wide gap parts from the median are codes or typing errors."""
+    numbers = np.array(sorted(counts))
+    below = np.cumsum([counts[number] for number in numbers])
+    lower, median, upper = np.searchsorted(below, below[-1] * np.array([0.25, 0.5, 0.75]))
+    gap = max(2 if below[-1] > 50 else FAR_GAP, (numbers[upper] - numbers[lower]) / 2)
+    groups = np.cumsum(np.diff(numbers, prepend=numbers[0]) >= gap)
+    return numbers[groups != groups[median]][::-1].tolist()
 
 
 def _strays(counts: Mapping[float, int], gap: int) -> list[float]:

@@ -9,8 +9,9 @@ import pyarrow.compute as pc
 
 from autorel.console import say
 from autorel.data.grades import Scale, infer_scale
-from autorel.data.pairs import IDS, read_fields, with_fields
-from autorel.data.ratings import HUMAN, RatingColumns, merge_ratings
+from autorel.data.kept_columns import with_kept_columns
+from autorel.data.pairs import IDS, PREFIX, TITLE_FIELDS, read_fields, with_fields
+from autorel.data.ratings import HUMAN, RatingColumns, merge_ratings, nearest
 from autorel.data.splits import SPLITS, TRAIN, assign_splits
 from autorel.data.titles import require_varied_titles
 from autorel.errors import AutorelError
@@ -28,12 +29,26 @@ class Labelled:
     ``table`` has ``query``, ``title``, ``label`` (0 to K−1), ``split``, and for each pair ``rater_pairs``
     (how many pairs of ratings it has) and ``agreeing_pairs`` (how many of those are equal). If a model gave
     some of the labels, a column ``by_model`` marks them. The ids, and the other columns that stages read, are in
-    columns ``field:<name>``.
+    columns ``field:<name>``. Held-out rows have the data's other columns, as ``column:<name>``.
+    If ratings were averaged or raters differ, the list column ``target`` has those pairs' share of each grade.
     """
 
     table: pa.Table
     scale: Scale
     generated: bool = False
+
+    @property
+    def has_title_fields(self) -> bool:
+        """Whether the titles are made of several columns."""
+        return PREFIX + TITLE_FIELDS in self.table.column_names
+
+    def targets(self, rows: np.ndarray) -> np.ndarray:
+        """What a model should predict for some rows: float32 (rows, grades), each of which sums to 1."""
+        targets = np.eye(len(self.scale), dtype=np.float32)[self.table["label"].to_numpy()[rows]]
+        if "target" in self.table.column_names:
+            soft = self.table["target"].take(rows)
+            targets[soft.is_valid().to_numpy()] = pc.list_flatten(soft).to_numpy().reshape(-1, len(self.scale))
+        return targets
 
     def rows(self, *splits: str) -> pa.Table:
         return self.table.filter(pc.is_in(self.table["split"], pa.array(splits)))
@@ -89,7 +104,7 @@ def to_labelled(
     queries, titles = columns.pairs(table)
     cells = RatingColumns(table, columns.names("label"), ignore, source)
     scale = scale or infer_scale(cells.spellings, source)
-    ratings = cells.encode(scale)
+    ratings = cells.positions(scale)
     has_text = np.array([bool(query and title) for query, title in zip(queries, titles, strict=True)])
     ratings[~has_text] = -1
     rated = ratings.max(1) >= 0
@@ -107,15 +122,24 @@ def to_labelled(
         ratings = _hold_out_only_people(ratings, by_model, splits, source)
     ids = columns.text(table, "product_id") or [""] * len(table)
     # A grade is for the title that its rater saw, so an id with two titles makes two pairs.
+    found = read_fields(table, columns, [*IDS, TITLE_FIELDS, *fields])
     keys = [
-        (query, id, fold(title) if id else title) if usable else None
-        for query, id, title, usable in zip(queries, ids, titles, rated, strict=True)
+        (query, id, fold(title) if id else product) if usable else None
+        for query, id, title, product, usable in zip(
+            queries, ids, titles, found.get(TITLE_FIELDS, titles), rated, strict=True
+        )
     ]
-    firsts, labels, votes = merge_ratings(keys, ratings, len(scale), by_model)
+    firsts, labels, votes = merge_ratings(keys, nearest(ratings), len(scale), by_model)
     if repeated := int((votes.sum(1) > 1).sum()):
-        say(f"{repeated:,} pairs have several ratings, and each takes their median.")
-    merged = labelled_table(queries, titles, splits, firsts, labels, votes)
-    merged = with_fields(merged, read_fields(table, columns, [*IDS, *fields]), firsts)
+        say(f"{repeated:,} pairs have several ratings. Training uses them all, and testing takes their median.")
+    shares = None
+    if averages := np.count_nonzero(ratings % 1):
+        say(f"{averages:,} ratings are averages. Training uses them as they are, and testing takes the nearest grade.")
+        shares = merge_ratings(keys, ratings, len(scale), by_model)[2]
+    merged = with_fields(labelled_table(queries, titles, splits, firsts, labels, votes, shares), found, firsts)
+    title = columns.names("title")
+    used = [columns.query, *columns.names("label"), *(title if len(title) == 1 else ()), "split"]
+    merged = with_kept_columns(merged, table, used, firsts, splits[firsts] != TRAIN)
     if by_model.any():
         by_people = {keys[row] for row in np.flatnonzero(((ratings >= 0) & ~by_model).any(1))}
         merged = merged.append_column("by_model", pa.array([keys[row] not in by_people for row in firsts]))
@@ -136,10 +160,19 @@ def _hold_out_only_people(ratings: np.ndarray, by_model: np.ndarray, splits: np.
 
 
 def labelled_table(
-    queries: list[str], titles: list[str], splits: np.ndarray, firsts: np.ndarray, labels: np.ndarray, votes: np.ndarray
+    queries: list[str],
+    titles: list[str],
+    splits: np.ndarray,
+    firsts: np.ndarray,
+    labels: np.ndarray,
+    votes: np.ndarray,
+    shares: np.ndarray | None = None,
 ) -> pa.Table:
-    """The table of a ``Labelled``, from rated rows and what ``merge_ratings`` made of them."""
-    counts = votes.sum(1)
+    """The table of a ``Labelled``, from rated rows and what ``merge_ratings`` made of them.
+
+    ``shares`` are the votes with averages divided between their grades, if there are averages.
+    """
+    counts, shares = votes.sum(1), votes if shares is None else shares
     merged = {
         "query": pa.array(queries, pa.large_string()).take(firsts),
         "title": pa.array(titles, pa.large_string()).take(firsts),
@@ -148,4 +181,8 @@ def labelled_table(
         "rater_pairs": counts * (counts - 1) // 2,
         "agreeing_pairs": (votes * (votes - 1) // 2).sum(1),
     }
+    if (soft := np.count_nonzero(shares, axis=1) > 1).any():
+        values = (shares[soft] / counts[soft, None]).astype(np.float32).ravel()
+        offsets = np.append(0, np.cumsum(soft)) * shares.shape[1]
+        merged["target"] = pa.LargeListArray.from_arrays(offsets, values, mask=pa.array(~soft))
     return pa.table(merged)

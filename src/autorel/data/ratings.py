@@ -50,12 +50,21 @@ class RatingColumns:
         return counts
 
     def encode(self, scale: Scale) -> np.ndarray:
-        """A (rows, raters) array of indices into the scale, with -1 where there is no grade."""
+        """A (rows, raters) array of indices into the scale, with -1 for no grade. An average takes the nearest."""
+        return nearest(self.positions(scale))
+
+    def positions(self, scale: Scale) -> np.ndarray:
+        """As `encode`, but as floats: an average lies between the indices of two grades."""
 
         def first_row(code: int) -> str:
             return f"{self.origin}, row {np.argmax((self.codes == code).any(1)) + 1}"
 
-        return scale.encode(self.labels, first_row)[self.codes]
+        return scale.positions(self.labels, first_row)[self.codes]
+
+
+def nearest(positions: np.ndarray) -> np.ndarray:
+    """The index of the nearest grade. As with a median, a tie goes to the lower one."""
+    return np.ceil(positions - 0.5).astype(np.int64)
 
 
 def _encodable(column: pa.ChunkedArray) -> pa.Array:
@@ -95,12 +104,16 @@ def merge_ratings(
     """Merge the (rows, raters) ``ratings`` of rows with equal keys, by ``median_ratings``.
 
     Returns, for each pair that has a rating: its first row, its label, and its (K,) count of each grade.
+    Ratings may be floats from `RatingColumns.positions`. An average then counts in part for each of its two grades.
     """
     first_rows: dict[object, int] = {}
     owners = np.array([first_rows.setdefault(key, row) for row, key in enumerate(keys)], dtype=np.int64)
     rated = ratings >= 0
     pairs, given = owners[np.nonzero(rated)[0]], ratings[rated]
     counted, medians = median_ratings(pairs, given, np.zeros(len(pairs), bool) if by_model is None else by_model[rated])
-    votes = np.zeros((len(medians), grades), dtype=np.int32)
-    np.add.at(votes, (np.searchsorted(pairs[medians], pairs[counted]), given[counted]), 1)
-    return pairs[medians], given[medians], votes
+    votes = np.zeros((len(medians), grades), np.float32 if ratings.dtype.kind == "f" else np.int32)
+    merged, lower = np.searchsorted(pairs[medians], pairs[counted]), given[counted].astype(np.int64)
+    upper_share = (given[counted] - lower).astype(votes.dtype)
+    np.add.at(votes, (merged, lower), 1 - upper_share)
+    np.add.at(votes, (merged, np.minimum(lower + 1, grades - 1)), upper_share)
+    return pairs[medians], nearest(given[medians]), votes

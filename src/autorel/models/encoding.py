@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from tokenizers import Tokenizer
 
+from autorel.data.pairs import BOUNDARY
 from autorel.store.documents import damaged
 
 MAX_CHARACTERS_PER_TOKEN = 50
@@ -60,7 +61,11 @@ class Tokens:
 
 
 class PairEncoder:
-    """Gives the ids of ``tokenizer(query, title)``, but tokenises each distinct text once."""
+    """Gives the ids of ``tokenizer(query, title)``, but tokenises each distinct text once.
+
+    A `BOUNDARY` between a product's fields becomes tokens that no text can give: the tokenizer's separator, or for a
+    decoder a line break, which cleaning removes from text.
+    """
 
     def __init__(self, tokenizer: Tokenizer, max_length: int) -> None:
         tokenizer.no_padding()
@@ -81,6 +86,10 @@ class PairEncoder:
         self._unknown = [id for id, token in added if token.special and "unk" in token.content.lower()]
         self._controls = [id for id, token in added if token.special and id not in self._unknown]
         self._ordinary_token = ids[first[0]]
+        line_break = tokenizer.encode("\n", add_special_tokens=False).ids
+        self._boundary = [id for id in self.middle.tolist() if id in self._controls][:1] or (
+            line_break if "\n" in tokenizer.decode(line_break) else self._controls[:1]
+        )
 
     @classmethod
     def load(cls, model: Path, max_length: int) -> "PairEncoder":
@@ -97,14 +106,13 @@ class PairEncoder:
         # Of shape (2, pairs): the index of each query, and of each title, among the distinct texts.
         pairs = np.array([indices.setdefault(text, len(indices)) for text in chain(queries, titles)]).reshape(2, -1)
         texts = [text[: MAX_CHARACTERS_PER_TOKEN * self.max_length] for text in indices]
-        pieces = [encoding.ids for encoding in self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
-        sizes = np.fromiter(map(len, pieces), np.int64, len(pieces))
-        text_ids = np.fromiter(chain.from_iterable(pieces), np.int32, sizes.sum())
-        text_ids[np.isin(text_ids, self._controls)] = self._ordinary_token
+        text_ids, sizes = self._tokenise(texts)
 
         unreadable = np.zeros(len(texts), bool)  # Only the few texts with an unknown token need a closer look.
         suspects = np.unique(np.cumsum(sizes).searchsorted(np.flatnonzero(np.isin(text_ids, self._unknown)), "right"))
-        unreadable[suspects] = self._unknown_shares([texts[index] for index in suspects]) >= MAX_UNKNOWN_SHARE
+        unreadable[suspects] = (
+            self._unknown_shares([texts[index].replace(BOUNDARY, " ") for index in suspects]) >= MAX_UNKNOWN_SHARE
+        )
 
         query_size, title_size = self._truncated(*sizes[pairs])
         cut = int(np.sum(query_size + title_size < sizes[pairs].sum(0)))
@@ -119,6 +127,20 @@ class PairEncoder:
         ids = _join_slices(np.concatenate(blocks), slice_starts.ravel(), slice_sizes.ravel())
         lengths = slice_sizes.sum(1)
         return Tokens(ids, _starts(lengths), lengths, query_size + self._second_offset, cut, unreadable[pairs].any(0))
+
+    def _tokenise(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of all texts, end to end, and how many each text has."""
+        fields = [field for text in texts for field in text.split(BOUNDARY)]
+        pieces = [encoding.ids for encoding in self.tokenizer.encode_batch_fast(fields, add_special_tokens=False)]
+        sizes = np.fromiter(map(len, pieces), np.int64, len(pieces))
+        ids = np.fromiter(chain.from_iterable(pieces), np.int32, sizes.sum())
+        ids[np.isin(ids, self._controls)] = self._ordinary_token
+        if len(fields) == len(texts):
+            return ids, sizes
+        counts = np.array([text.count(BOUNDARY) + 1 for text in texts])
+        ends, width = np.delete(np.cumsum(sizes), np.cumsum(counts) - 1), len(self._boundary)
+        ids = np.insert(ids, np.repeat(ends, width), np.tile(self._boundary, len(ends)))
+        return ids, np.add.reduceat(sizes, _starts(counts)) + (counts - 1) * width
 
     def _truncated(self, query_size: np.ndarray, title_size: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """How many tokens each query and title keeps. The title is cut first, but not below a quarter of the room."""

@@ -15,12 +15,16 @@ from autorel.data.public import read_esci, read_wands
 from autorel.data.splits import CALIBRATION, SPLITS, TEST, TRAIN, require_enough
 from autorel.errors import AutorelError
 from autorel.pipeline.project import Project
+from autorel.qrels.inputs import read_input
+from autorel.qrels.lookups import Lookups
+from autorel.qrels.ratings import Ratings
 from autorel.queues.grade_store import with_reviewed
 from autorel.stages.kind import kind_of
 from autorel.store import documents
 from autorel.store.project import DataSpec
 from autorel.tables.files import File, find_files
-from autorel.tables.reading import read_table
+from autorel.tables.formats import TREC_QRELS
+from autorel.tables.reading import concatenate, format_of, read_table
 from autorel.tables.writing import write_table
 
 
@@ -58,14 +62,15 @@ def _read(project: Project, fields: Sequence[str]) -> Labelled:
     data = state.data
     if data.name != "file":
         settings.refuse(["encoding", "columns.query", "columns.label"], f"with data={data.name}")
-    if not settings.sets("data", "columns", "grades", "ignore", "encoding") and (reason := _why_unavailable(data)):
+    changed = settings.sets("data", "queries", "products", "columns", "grades", "ignore", "encoding")
+    if not changed and (reason := _why_unavailable(data) or _why_missing(state.queries, state.products)):
         say(f"{reason}, so this uses the work directory's copy of the labels.")
         table = documents.load_table(project.home.labels)
         about = json.loads(table.schema.metadata[b"autorel"])
         return Labelled(table, Scale(tuple(about["grades"])), about["generated"])
 
     grades: tuple[str, ...] | None = None
-    source, folder = data.name, data.path and str(data.path)
+    source, folder, lookups = data.name, data.path and str(data.path), project.lookups(always=True)
     if data.name == "demo":
         table, grades = generate(data.queries), GRADES
     elif data.name == "esci":
@@ -73,18 +78,40 @@ def _read(project: Project, fields: Sequence[str]) -> Labelled:
     elif data.name == "wands":
         table, grades = read_wands(folder or None), WANDS
     elif files := find_files(data.path or project.labels, "data"):
-        table = read_table(files, state.columns.needs("query", "title", "label"), state.encoding)
+        table = concatenate([_read_file(file, project, lookups) for file in files])
         source = ", ".join(file.name for file in files[:3])
     else:
         raise AutorelError("Name the labelled file with data.path=FILE, or from Python give the data frame again.")
+    if data.name != "file":
+        table = lookups.join(table, source)
     scale = project.scale or (Scale(grades) if grades else None)
     return to_labelled(table, state.columns, scale, state.ignore, source, generated=data.name == "demo", fields=fields)
+
+
+def _read_file(file: File, project: Project, lookups: Lookups) -> pa.Table:
+    """A table or TREC qrels, with the text and other columns of its ids."""
+    columns, encoding = project.state.columns, project.state.encoding
+    needs = lookups.needs(columns, "query", "title", "label")
+    if format_of(file, needs, encoding) is not TREC_QRELS:
+        return lookups.join(read_table([file], needs, encoding), file.name)
+    source = read_input(file, columns, encoding, "labels")
+    lookups.require_both(file.name)
+    table = source.table.select(["query_id", "product_id", "label"])
+    if (scale := project.scale) and not scale.numbers:  # Qrels cannot hold names, so 0 stands for the worst.
+        grades = Ratings(source, ["label"], project.state.ignore).encode(scale)[:, 0]
+        table = table.set_column(2, "label", scale.decode(grades))
+    table = table.rename_columns([columns.names(role)[0] for role in table.column_names])
+    return lookups.join(table, file.name)
 
 
 def _why_unavailable(data: DataSpec) -> str | None:
     if not data.path:
         return "The data frame was not given again" if data.name == "file" else None
-    for name in [data.path] if isinstance(data.path, str) else data.path:
+    return _why_missing(data.path)
+
+
+def _why_missing(*paths: str | list[str] | None) -> str | None:
+    for name in (name for each in paths for name in ([each] if isinstance(each, str) else each or [])):
         file = File.at(name)
         if not file.system.exists(file.path) and not file.system.glob(file.path):
             return f"{name} is not there"

@@ -3,7 +3,7 @@
 import os
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -13,6 +13,8 @@ import msgspec
 from autorel.console import say
 from autorel.data.grades import Scale
 from autorel.pipeline.presets import options, preset, split
+from autorel.qrels.inputs import PRODUCT, QUERY
+from autorel.qrels.lookups import Lookups
 from autorel.routing.target import Target
 from autorel.settings.base import RuntimeSettings, TableSettings
 from autorel.settings.project import CascadeSettings, ProjectSettings, RoutingSettings
@@ -26,7 +28,7 @@ from autorel.tables.columns import Columns
 from autorel.tables.files import Frame, find_files
 from autorel.tables.writing import write_table
 
-DATA_FIELDS = ("data", "columns", "grades", "ignore", "encoding", "price_hour", "scores")
+DATA_FIELDS = ("data", "queries", "products", "columns", "grades", "ignore", "encoding", "price_hour", "scores")
 ROUTING_FIELDS = (*DATA_FIELDS, "stages", "costs", "target", "presets")
 GOALS = ("accuracy", "max_drop", "cost")
 
@@ -69,8 +71,13 @@ class Project(Generic[S]):
         state, data = self.state, settings.data
         if "hour" in settings.price:
             state.price_hour, state.costs = settings.price["hour"], {}
-        if not isinstance(data, Mapping):
-            return
+        if isinstance(data, Mapping):
+            self._apply_data(data)
+        for key in filter(settings.sets, ("queries", "products")):
+            setattr(state, key, self.lasting(getattr(settings, key), key))
+
+    def _apply_data(self, data: Mapping[str, Any]) -> None:
+        state = self.state
         name, changes = split(data, "file")
         # A bare word that names no file is taken for a preset, so that a slip in one gets the list of choices.
         if not (isinstance(name, str) and (name in options("data") or (name.isalnum() and not names_a_file(name)))):
@@ -80,6 +87,7 @@ class Project(Generic[S]):
         spec = checked_struct("data", values | {"path": absolute(values.get("path"))}, DataSpec)
         if not state.data or state.data.name != spec.name:
             state.columns, state.grades, state.ignore = Columns(), None, []
+            state.queries = state.products = None
         state.data = spec
         self.leave_scores()
 
@@ -110,6 +118,16 @@ class Project(Generic[S]):
             if isinstance(file, Frame):
                 write_table(file.table, paths[-1])
         return absolute(paths if len(paths) > 1 else paths[0])
+
+    def lookups(self, fields: Sequence[str] = (), always: bool = False) -> Lookups:
+        """The tables of ``queries=`` and ``products=``, from this command or else from the work directory.
+
+        Remembered ones are joined only to a table that lacks text or one of the ``fields``, unless ``always``.
+        """
+        settings, state = self.settings, self.state
+        remembered = {entity: getattr(state, entity.key) for entity in (QUERY, PRODUCT)}
+        given = {entity: getattr(settings, entity.key) for entity in remembered if settings.sets(entity.key)}
+        return Lookups((remembered if always else {}) | given, remembered, state.columns, state.encoding, fields)
 
     def leave_scores(self) -> None:
         """Go back from a score table to trained stages."""

@@ -35,7 +35,7 @@ class Backend(Scorer):
         """One batch's (rows, grades) logits. Up to ``workers`` threads call this at once."""
 
     def failure(self, pair: Pairs) -> str:
-        return UNREADABLE if self.encoder.encode(pair.queries, pair.titles).unreadable[0] else super().failure(pair)
+        return UNREADABLE if self.encoder.encode(pair.queries, pair.products).unreadable[0] else super().failure(pair)
 
     def score(self, pairs: Pairs) -> np.ndarray:
         logits = np.full((len(pairs), self.grades), np.nan)
@@ -43,10 +43,11 @@ class Backend(Scorer):
         def run(tokens: Tokens, rows: np.ndarray, offset: int) -> None:
             logits[offset + rows] = self.logits(tokens, rows)
 
+        products = pairs.products
         running: list = []
         try:
             for start in range(0, len(pairs), SLAB):
-                tokens = self.encoder.encode(pairs.queries[start : start + SLAB], pairs.titles[start : start + SLAB])
+                tokens = self.encoder.encode(pairs.queries[start : start + SLAB], products[start : start + SLAB])
                 self.cut += tokens.cut
                 readable, earlier = np.flatnonzero(~tokens.unreadable), len(running)
                 batches = [readable[rows] for rows in plan_batches(tokens.lengths[readable], self.budget, self.pad)]

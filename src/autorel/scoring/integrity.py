@@ -5,7 +5,7 @@ from contextlib import suppress
 import msgspec
 import numpy as np
 
-from autorel.data.pairs import Pairs
+from autorel.data.pairs import TITLE_FIELDS, Pairs
 from autorel.data.scores import stage_probabilities
 from autorel.errors import AutorelError
 from autorel.models.encoding import PairEncoder
@@ -44,7 +44,7 @@ def _reproduces_scores(stage: Stage, serving: Serving) -> bool:
     rows = np.random.default_rng(0).permutation(np.flatnonzero(~np.isnan(stored).any(1)))[:CHECK_ROWS]
     encoder = PairEncoder.load(stage.model, stage.info.recipe["max_length"])
     backend = OnnxBackend(stage.engine_folder("onnx"), encoder, grades)
-    shifts = np.abs(backend.score(Pairs.stored(table.take(rows))) - stored[rows]).sum(1) / 2
+    shifts = np.abs(backend.score(Pairs.stored(table.take(rows), [TITLE_FIELDS])) - stored[rows]).sum(1) / 2
     # A few pairs may be ones that the stage now declines as unreadable. Damaged weights can leave no answer at all.
     if np.isnan(shifts).mean() > 0.5:
         return False
