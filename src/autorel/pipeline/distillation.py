@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from autorel.console import say
 from autorel.data.labels import Labelled
-from autorel.data.pairs import Pairs
+from autorel.data.pairs import TITLE_FIELDS, Pairs, with_fields
 from autorel.errors import AutorelError
 from autorel.inference.answers import route_in_chunks
 from autorel.inference.known import Known
@@ -51,7 +51,7 @@ def teach(
             f"The teacher {teacher} was trained on calibration or test queries, such as {query!r}, and would pass "
             f"them on to {student}. Retrain it first: {remedy}"
         )
-    pairs = _read_unlabelled(unlabelled, project, labelled, fields_read(map(kind_of, teachers)))
+    pairs = _read_unlabelled(unlabelled, project, labelled, [*fields_read(map(kind_of, teachers)), TITLE_FIELDS])
     if stages:
         targets = _ask_stages(stages, labelled, project.runtime, pairs)
     else:
@@ -59,13 +59,14 @@ def teach(
     kept = np.flatnonzero(~np.isnan(targets).any(1))
     if not len(kept):
         raise AutorelError(f"The teacher {teacher} could grade none of the unlabelled pairs. Try them with annotate.")
-    table = pa.table({"query": pairs.queries, "title": pairs.titles})
+    table = with_fields(pa.table({"query": pairs.queries, "title": pairs.titles}), pairs.fields)
     return TrainingRows(table, kept, targets[kept].astype(np.float32)), teachers
 
 
 def _read_unlabelled(unlabelled: str | list[str], project: Project, labelled: Labelled, fields: list[str]) -> Pairs:
-    state = project.state
-    table = read_table(unlabelled, state.columns.needs("query", "title"), state.encoding)
+    state, lookups = project.state, project.lookups(fields)
+    table = read_table(unlabelled, lookups.needs(state.columns, "query", "title"), state.encoding)
+    table = lookups.join(table, "unlabelled=")
     pairs = Pairs.read(table, state.columns, fields)
     rows = {pair[:2]: row for row, pair in enumerate(pairs)}
     queries, titles = distillation_pairs(list(pairs.queries), list(pairs.titles), labelled)

@@ -1,12 +1,14 @@
 """A fine-tuned cross-encoder or decoder, served by ONNX Runtime on a CPU and by torch on a GPU."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
 from filelock import FileLock
 
 from autorel.console import say
+from autorel.data.pairs import TITLE_FIELDS
 from autorel.errors import AutorelError, require
 from autorel.models.encoding import PairEncoder
 from autorel.models.memory import free_memory
@@ -26,6 +28,10 @@ class FineTunedStage(Recipe, StageKind):
     path_keys = ("model",)
     warm_up_rows = 256
 
+    @property
+    def reads(self) -> Sequence[str]:
+        return (TITLE_FIELDS,) if self.boundaries else ()
+
     def digests(self, request: StageRequest, stored: Stage | None = None) -> list[str]:
         folder = Path(self.model).expanduser()
         spellings = [str(folder.absolute())] if folder.is_dir() else []
@@ -33,7 +39,10 @@ class FineTunedStage(Recipe, StageKind):
             then = stored_keys(stored).get("stage.model", typed)
             if isinstance(then, str) and Path(then).expanduser().resolve() == folder.resolve():
                 spellings.append(typed)
-        return inputs_digests(request.labelled, self, request.hardware, request.seed, request.teaching, spellings)
+        older = not stored or "boundaries" not in stored.info.recipe  # Format 1's stages and checkpoints still count.
+        return inputs_digests(
+            request.labelled, self, request.hardware, request.seed, request.teaching, spellings, older
+        )
 
     def why_stale(self, stage: Stage, request: StageRequest) -> str | None:
         if super().why_stale(stage, request):
@@ -62,7 +71,8 @@ class FineTunedStage(Recipe, StageKind):
         from autorel.training.stage import TrainingSpec, train_stage
 
         taught, teachers = request.teach() if request.teach else (None, [])
-        training = TrainingSpec(self, request.hardware, request.seed, self.digests(request), request.origin, teachers)
+        recipe = replace(self, boundaries=request.labelled.has_title_fields)
+        training = TrainingSpec(recipe, request.hardware, request.seed, self.digests(request), request.origin, teachers)
         return train_stage(folder, request.labelled, training, taught, request.watch)
 
     def prepare(self, stage: Stage, runtime: Runtime) -> Serving:

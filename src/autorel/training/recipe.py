@@ -46,6 +46,8 @@ class Recipe:
     freeze_embeddings: bool
     keep_head: bool
     head_lr_factor: Positive
+    boundaries: bool = False
+    """Whether it was trained on titles of several columns, with their boundaries. The data decides this."""
 
     def epochs_for(self, rows: int) -> float:
         """``epochs`` if set. Otherwise 1 to 3 by the number of rows, or up to 10 if needed to reach ``MIN_STEPS``."""

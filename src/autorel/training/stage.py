@@ -13,6 +13,7 @@ import torch
 
 from autorel.console import duration, progress, say
 from autorel.data.labels import Labelled
+from autorel.data.pairs import TITLE_FIELDS, Pairs
 from autorel.errors import AutorelError
 from autorel.models.encoding import PairEncoder, Tokens
 from autorel.routing.skill import majority_accuracy
@@ -221,4 +222,6 @@ def _probe(labelled: Labelled) -> pa.Table:
     for split, count in PROBE_ROWS.items():
         rows = labelled.places(split)
         parts.append(labelled.table.take(np.random.default_rng(0).permutation(rows)[:count]))
-    return pa.concat_tables(parts).select(["query", "title", "split"])
+    table = pa.concat_tables(parts)
+    pairs = Pairs.stored(table, [TITLE_FIELDS])
+    return pa.table({"query": pairs.queries, "title": pairs.products, "split": table["split"]})
