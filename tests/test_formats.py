@@ -300,6 +300,9 @@ def test_fractional_labels_are_their_own_gains():
     assert result["runs"]["run"]["ndcg"] == expected_ndcg(grades, scores)
     precision = (ir_measures.P(rel=500) @ 10).calc_aggregate(grades, scores)
     assert result["runs"]["run"]["precision"] == pytest.approx(precision)
+    for keys in ({"gains": [0, 1, 3]}, {"grades": ["0", "1", "2"]}):  # Neither may round them.
+        with pytest.raises(AutorelError, match="grades="):
+            ndcg("run.json", "l.json", **keys)
     with pytest.raises(AutorelError, match="Round the labels"):
         library.export("l.json", format="qrels", output="l.qrels")
 

@@ -86,9 +86,8 @@ def choose_scale(
     if not counts:
         raise AutorelError(f"{origin} has no graded row.")
     if all(isinstance(value, float) for value in counts):
-        # trec_eval would cut a fraction off, so one in TREC qrels has no clear meaning.
-        tables = (file.spellings for file in files if not file.source.trec)
-        if not size and any(float(value) % 1 for labels in tables for value in count_values(labels)):
+        if any(float(value) % 1 for value in counts):
+            _refuse_unclear_fractions(files, size)
             return ContinuousScale(tuple(map(as_text, sorted({0.0, *counts}))))
         # A sample may lack a grade, so only a wide gap shows a stray one. With gains=, every number is meant.
         return _numbered_scale(set(whole_grades(counts, origin, gap=None if size else 3)), size)
@@ -105,6 +104,17 @@ def _numbered_scale(seen: set[int], size: int | None) -> Scale:
         candidates = [grades, seen, set(range(size)), set(range(min(seen), min(seen) + size))]
         grades = next((each for each in candidates if len(each) == size and seen <= each), grades)
     return Scale(tuple(map(str, sorted(grades if len(grades) > 1 else grades | {1}))))
+
+
+def _refuse_unclear_fractions(files: Sequence[Ratings], size: int | None) -> None:
+    for file in files:
+        fraction = next((value for value in count_values(file.spellings) if float(value) % 1), None)
+        if fraction and (size or file.source.trec):
+            reason = "for which gains= has no gain" if size else "which trec_eval would cut to a whole number"
+            raise AutorelError(
+                f"{file.origin} has the label {fraction}, {reason}. If such values are your grades, list them all, as "
+                "in grades=[0,0.5,1]. In a table, and without gains=, each fraction is its own gain."
+            )
 
 
 def _refuse_binary_beside_graded(files: Sequence[Ratings], counts: Counter[str | float]) -> None:

@@ -34,9 +34,12 @@ class Ratings(RatingColumns):
         return all(label in scale for label in self.spellings)
 
     def encode(self, scale: Scale) -> np.ndarray:
+        """Every label must be a grade: rounding a fraction to one would change its gain."""
         # Qrels cannot hold names, so 0, 1, 2 … may stand for the named grades of grades=, from the worst.
         numbered = Scale(tuple(map(str, range(len(scale))))) if not scale.numbers else scale
-        return super().encode(numbered if not self.fits(scale) and self.fits(numbered) else scale)
+        scale = numbered if not self.fits(scale) and self.fits(numbered) else scale
+        indices = scale.encode(self.labels, lambda code: self.source.where(np.nonzero(self.codes == code)[0][0]))
+        return indices[self.codes]
 
 
 def model_ratings(source: InputTable, ignore: Sequence[str], named: bool, beside_human: bool = False) -> Ratings:
