@@ -17,13 +17,18 @@ from autorel.inference.outputs import Decide, Output
 from autorel.stages.runtime import Runtime
 from autorel.store.project import ProjectState
 from autorel.store.workdir import Workdir
+from autorel.tables.columns import Columns
 from autorel.tables.frames import as_texts
 
 
-class _Loaded(NamedTuple):
+class Loaded(NamedTuple):
     labeller: Labeller
     state: ProjectState
     known: Known
+
+    @property
+    def columns(self) -> Columns:
+        return self.state.columns
 
 
 class Annotator:
@@ -41,10 +46,10 @@ class Annotator:
         self._workdir, self._runtime, self._changing = workdir, runtime, threading.Lock()
         self._known_tables = known
         # Replaced whole. A call holds on to the one that it began with, which is freed when its last call ends.
-        self._loaded: _Loaded | None = self._with_known(Labeller.load(workdir, runtime), workdir.state())
+        self._loaded: Loaded | None = self._with_known(Labeller.load(workdir, runtime), workdir.state())
 
-    def _with_known(self, labeller: Labeller, state: ProjectState) -> _Loaded:
-        return _Loaded(labeller, state, _read_known(self._known_tables, labeller, state))
+    def _with_known(self, labeller: Labeller, state: ProjectState) -> Loaded:
+        return Loaded(labeller, state, _read_known(self._known_tables, labeller, state))
 
     @classmethod
     def load(
@@ -74,7 +79,8 @@ class Annotator:
         folder = Workdir.at(workdir)
         return cls(folder, Runtime(device, folder.cache, workers, max_dollars), known)
 
-    def _current(self) -> _Loaded:
+    def current(self) -> Loaded:
+        """What calls use now. It stays whole and usable through `reload` and `close`."""
         if (loaded := self._loaded) is None:
             raise AutorelError("This Annotator is closed. Get another from Annotator.load.")
         return loaded
@@ -82,7 +88,7 @@ class Annotator:
     @property
     def grades(self) -> list[Any]:
         """The grades from worst to best, in the user's own terms."""
-        return self._current().labeller.cascade.scale.values
+        return self.current().labeller.cascade.scale.values
 
     def annotate(
         self,
@@ -119,7 +125,7 @@ class Annotator:
         """
         if decide not in get_args(Decide):
             raise AutorelError(f"decide must be {' or '.join(get_args(Decide))}, not {decide!r}.")
-        (labeller, state, loaded), output = self._current(), Output(min_confidence, probabilities, decide)
+        (labeller, state, loaded), output = self.current(), Output(min_confidence, probabilities, decide)
         graded = loaded if known is None else loaded.plus(_read_known(known, labeller, state))
         if titles is None:
             return annotate_table(labeller, queries, state.columns, graded, output)
@@ -132,7 +138,7 @@ class Annotator:
 
     def preload(self) -> Self:
         """Load every stage now, so that no call waits for one. Returns this annotator."""
-        _preload(self._current().labeller)
+        _preload(self.current().labeller)
         return self
 
     def reload(self) -> bool:
@@ -142,7 +148,7 @@ class Annotator:
         The known grades that `load` was given are read again in either case.
         """
         with self._changing:
-            labeller, state, _ = self._current()
+            labeller, state, _ = self.current()
             changed = labeller.cascade.fingerprint != self._workdir.cascade().fingerprint
             if changed:
                 labeller, state = _preload(Labeller.load(self._workdir, self._runtime)), self._workdir.state()
