@@ -22,7 +22,7 @@ import pyarrow.parquet as pq
 from simulate_scores import simulate
 
 from autorel.console import format_table
-from autorel.data.scores import Scores, read_scores
+from autorel.data.scores import Scores, read_score_table
 from autorel.errors import AutorelError
 from autorel.evaluation.metrics import calibration_error
 from autorel.routing.crossfit import Predictions, Sample
@@ -105,7 +105,7 @@ def simulated(arguments):
 def real(arguments):
     rows = []
     for path in arguments.tables:
-        calibration, test = (sample(read_scores(path, "utf-8"), s, REAL_COSTS) for s in ("calibration", "test"))
+        calibration, test = (sample(read_score_table(path).scores, s, REAL_COSTS) for s in ("calibration", "test"))
         tuners = [Tuner(calibration, router, None, Sweep()) for router in ("fused", "paper")]
         for confidences in ((0.9, 0.9), (None, None), (0.9, None)):
             tuned = [tuner.tune(Target(confidence=each)) for tuner, each in zip(tuners, confidences, strict=True)]
@@ -119,7 +119,7 @@ def real(arguments):
 
 
 def population(path, split=None):
-    scores = read_scores(path, "utf-8")
+    scores = read_score_table(path).scores
     return sample(scores, split, REAL_COSTS[: len(scores.stages)])
 
 
@@ -182,7 +182,7 @@ def guarantee_rates(world, queries, draws, targets):
         tuner = Tuner(calibration, "fused", None, Sweep())
         weights.append(weight)
         for target, results in outcomes.items():
-            goal = target.accuracy or accuracies[calibration.best_stage] - target.drop
+            goal = target.accuracy or accuracies[tuner.best_stage] - target.drop
             try:
                 accuracy, cost = true_figures(tuner.tune(target).policy, world, goal)
                 results.append((accuracy < goal, False, cost))
@@ -238,7 +238,7 @@ def skill(arguments):
     rows, rng = [], np.random.default_rng(0)
     for path in arguments.tables:
         table = population(path, "calibration")
-        for stage, name in enumerate(read_scores(path, "utf-8").stages):
+        for stage, name in enumerate(read_score_table(path).scores.stages):
             alone = Sample(table.probabilities[[stage]], table.labels, table.groups, np.ones(1))
             shuffled = [replace(alone, labels=rng.permutation(alone.labels)) for _ in range(arguments.draws)]
             own, *others = (

@@ -57,9 +57,12 @@ def test_one_huge_query_does_not_hide_the_skill_on_the_others():
     assert tuned(rows.probabilities[:1], labels, groups).skill.is_clear
 
 
-def test_reversed_grades_show_no_skill():
+def test_reversed_grades_show_no_skill_unless_they_are_remapped():
     rows = simulation(1000, 10, 0.5, 0)[0]
-    assert not tuned(rows.probabilities[:1], 4 - rows.labels, rows.groups).skill.is_clear
+    sample = Sample(rows.probabilities[:1], 4 - rows.labels, rows.groups, np.ones(1))
+    paper, default = (Tuner(sample, router, None, Sweep()).tune(Target()) for router in ("paper", "fused"))
+    assert (paper.skill.is_clear, default.skill.is_clear) == (False, True)
+    assert default.accuracy > rows.right[0].mean() - 0.05
 
 
 def test_every_summary_has_the_commonest_grade_and_none_the_price_of_people(autorel, table):

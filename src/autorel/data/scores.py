@@ -1,6 +1,7 @@
-"""Score tables: each stage's grade probabilities for labelled, held-out rows."""
+"""Score tables: each stage's grade probabilities, grades or scores for labelled, held-out rows."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,15 +10,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from autorel.console import say
-from autorel.data.grades import Scale
-from autorel.data.splits import SPLITS, TRAIN, assign_splits
-from autorel.errors import AutorelError
+from autorel.data.conversions import Conversion, GradeConversion, ScoreConversion, numbered, scale_of
+from autorel.data.grades import Scale, infer_scale
+from autorel.data.pairs import read_fields, with_fields
+from autorel.data.splits import CALIBRATION, SPLITS, TRAIN, assign_splits
+from autorel.errors import AutorelError, suggest
 from autorel.tables.cells import texts, to_numbers
-from autorel.tables.columns import find_column
+from autorel.tables.columns import Columns, find_column
 from autorel.tables.reading import read_table
 from autorel.tables.text import query_groups
 
-SCORE_COLUMN = re.compile(r"(.+)\.p(\d+)")
+STAGE_COLUMN = re.compile(r"(.+)\.(?:p(\d+)|(grade|score))", re.IGNORECASE)
+CONVERSIONS: dict[int | str, type[Conversion]] = {"grade": GradeConversion, "score": ScoreConversion}
 SUM_TOLERANCE = 0.02
 
 
@@ -63,31 +67,94 @@ def with_stage(table: pa.Table, stage: str, probabilities: np.ndarray) -> pa.Tab
     return table
 
 
-def read_scores(paths: str | list[str], encoding: str) -> Scores:
-    """Read a user's score table. Without a split column, half of the queries calibrate and half test."""
+StageColumns = dict[int | str, pa.ChunkedArray]
+"""One stage's columns: probabilities by their grade's number, or one column under ``"grade"`` or ``"score"``."""
+
+
+@dataclass(frozen=True)
+class ScoreTable:
+    """A user's score table as probabilities, with the conversion of each stage that was a grade or a score."""
+
+    scores: Scores
+    scale: Scale
+    conversions: dict[str, Conversion]
+
+
+def read_score_table(
+    paths: str | list[str],
+    encoding: str = "utf-8",
+    scale: Scale | None = None,
+    stages: Sequence[str] | None = None,
+    fields: Sequence[str] = (),
+) -> ScoreTable:
+    """Read some or all ``stages`` of a score table, and those of the other columns in ``fields`` that it has.
+
+    Without a split column, half of the queries calibrate and half test.
+    """
     source = read_table(paths, [{"query": ""}, {"label": ""}], encoding)
     path = paths if isinstance(paths, str) else ", ".join(paths)
-    found: dict[str, dict[int, pa.ChunkedArray]] = {}
-    for name, column in zip(source.column_names, source.columns, strict=True):
-        if match := SCORE_COLUMN.fullmatch(name.strip()):
-            found.setdefault(match[1], {})[int(match[2])] = column
-    grades = max((max(columns) + 1 for columns in found.values()), default=0)
-    if grades < 2 or not len(source) or any(len(columns) != grades for columns in found.values()):
-        raise AutorelError(f"{path} needs rows, and the columns <stage>.p0 … <stage>.p<K−1> with one K for all stages.")
-
-    labels = Scale(tuple(map(str, range(grades)))).encode(texts(find_column(source, "label")), path)
-    if (labels < 0).any():
-        raise AutorelError(f"{path}, row {np.argmax(labels < 0) + 1}: there is no label. Remove rows that have none.")
+    found = _stage_columns(source, stages, path)
+    labels, scale = _labels(texts(find_column(source, "label")), scale, _grade_count(found, path), path)
     queries, stated = texts(find_column(source, "query")), find_column(source, "split")
     splits = assign_splits(queries, None if stated is None else texts(stated), shares=(0, 0.5, 0.5), carve=False)
     table = pa.table({"query": queries, "label": labels, "split": pa.array(SPLITS).take(splits)})
     if (titles := find_column(source, "title")) is not None:
         table = table.append_column("title", pa.array(texts(titles)))
+    table = with_fields(table, read_fields(source, Columns(), fields))
     if trained := int((splits == TRAIN).sum()):
         say(f"Left out the {trained:,} training rows of {path}.")
+    conversions = {}
     for stage, columns in found.items():
-        table = with_stage(table, stage, _checked([columns[grade] for grade in range(grades)], splits, stage, path))
-    return Scores(table.filter(splits != TRAIN), list(found), grades)
+        if (kind := next(iter(columns))) in CONVERSIONS:
+            where = f"{path}, column {stage}.{kind}"
+            conversions[stage] = CONVERSIONS[kind].fit(columns[kind], splits == CALIBRATION, scale, where)
+            probabilities = conversions[stage].probabilities(columns[kind], where)
+        else:
+            probabilities = _checked([columns[grade] for grade in range(len(scale))], splits, stage, path)
+        table = with_stage(table, stage, probabilities)
+    return ScoreTable(Scores(table.filter(splits != TRAIN), list(found), len(scale)), scale, conversions)
+
+
+def _stage_columns(source: pa.Table, stages: Sequence[str] | None, path: str) -> dict[str, StageColumns]:
+    """The columns of each stage. Where a stage has probabilities, its grade and score are not read."""
+    found: dict[str, StageColumns] = {}
+    for name, column in zip(source.column_names, source.columns, strict=True):
+        if match := STAGE_COLUMN.fullmatch(name.strip()):
+            found.setdefault(match[1], {})[int(match[2]) if match[2] else match[3].lower()] = column
+    if not found or not len(source):
+        raise AutorelError(
+            f"{path} needs rows, and for each stage the columns <stage>.p0 … <stage>.p<K−1>, or <stage>.grade, "
+            "or <stage>.score."
+        )
+    chosen = {}
+    for stage in stages or found:
+        if stage not in found:
+            raise AutorelError(f"{path} has no stage {stage}.{suggest(stage, list(found))}")
+        chosen[stage] = {key: column for key, column in found[stage].items() if key not in CONVERSIONS} or found[stage]
+        if chosen[stage].keys() == CONVERSIONS.keys():
+            raise AutorelError(f"{path} has both {stage}.grade and {stage}.score. Rename one to make it another stage.")
+    return chosen
+
+
+def _grade_count(stages: dict[str, StageColumns], path: str) -> int | None:
+    """How many grades the columns of probabilities have, if there are any."""
+    numbers = [set(columns) for columns in stages.values() if not columns.keys() & CONVERSIONS]
+    count = max(map(len, numbers), default=None)
+    if count and (count < 2 or any(each != set(range(count)) for each in numbers)):
+        raise AutorelError(f"{path} needs the columns <stage>.p0 … <stage>.p<K−1> with one K for all stages.")
+    return count
+
+
+def _labels(cells: list[str], scale: Scale | None, count: int | None, path: str) -> tuple[np.ndarray, Scale]:
+    """The labels and their scale. They may be grades or numbers from 0; beside probabilities, numbers come first."""
+    scale = scale or (numbered(count) if count else infer_scale(cells, path))
+    if count and len(scale) != count:
+        raise AutorelError(f"{path} has {count} grades, and grades={scale} names {len(scale)}.")
+    choices = [numbered(count), scale] if count else [scale, numbered(len(scale))]
+    labels = scale_of(cells, choices).encode(cells, path, "Correct it, or list all grades with grades=[…].")
+    if (labels < 0).any():
+        raise AutorelError(f"{path}, row {np.argmax(labels < 0) + 1}: there is no label. Remove rows that have none.")
+    return labels, scale
 
 
 def _checked(columns: list[pa.ChunkedArray], splits: np.ndarray, stage: str, path: str) -> np.ndarray:

@@ -11,13 +11,14 @@ from autorel.data.scores import Scores
 from autorel.errors import AutorelError
 from autorel.evaluation import baseline, results
 from autorel.evaluation.metrics import calibration_error, coverage_curve, quality, reliability
+from autorel.evaluation.slices import slices
 from autorel.routing.calibrators import PerClassIsotonic
-from autorel.routing.combiners import Separate
-from autorel.routing.crossfit import Sample
-from autorel.routing.logistic import log
-from autorel.routing.router import VOTE_NAME, RouteState
+from autorel.routing.combiners import Remapped, Separate
+from autorel.routing.remap import Remap
+from autorel.routing.router import VOTE_NAME, Prediction, RouteState
 from autorel.routing.skill import majority_accuracy
 from autorel.stats import clustered_interval
+from autorel.store.cascades import sample_of
 from autorel.store.workdir import Workdir
 
 MISTAKES = 12
@@ -27,14 +28,22 @@ BASELINE_ROWS = 100_000
 
 
 class Evaluation:
-    def __init__(self, workdir: Workdir, learning_curve: results.LearningCurve | None = None) -> None:
+    """``by`` has columns to slice the accuracy by, each with a value for every test row."""
+
+    def __init__(
+        self,
+        workdir: Workdir,
+        learning_curve: results.LearningCurve | None = None,
+        by: dict[str, list[str]] | None = None,
+    ) -> None:
+        self.by = by or {}
         self.workdir, self.cascade, self.learning_curve = workdir, workdir.cascade(), learning_curve
         self.held_out = workdir.held_out(self.cascade)
         self.rows = self.held_out.of_split("test")
         if not len(self.rows):
             raise AutorelError("There are no test rows to evaluate on. Mark some with split=test in the score table.")
         self.test, self.calibration = (
-            Sample(rows.probabilities, rows.labels, rows.groups, self.cascade.costs)
+            sample_of(rows, self.cascade.stages)
             for rows in (self.rows, self.held_out.of_split("calibration").sample(BASELINE_ROWS))
         )
         self.state = self.cascade.routing.route(self.test.probabilities)
@@ -42,22 +51,21 @@ class Evaluation:
         self.answered_by = self.cascade.answered_by(self.state)
 
     @cached_property
-    def stage_confidences(self) -> list[np.ndarray]:
-        """Each stage's own calibrated confidence: by the cascade's calibrators, or the paper's if it fuses."""
-        combiner = self.cascade.routing.combiner
-        if not isinstance(combiner, Separate):
+    def alone(self) -> list[Prediction]:
+        """Each stage's answers by itself, calibrated as in tuning if that is stored, or else as in the paper."""
+        combiner = self.cascade.alone or self.cascade.routing.combiner
+        if not isinstance(combiner, Separate | Remapped):
             combiner = Separate.fit(self.calibration.probabilities, self.calibration.labels, PerClassIsotonic())
-        stages = zip(combiner.calibrators, self.test.probabilities, strict=True)
-        return [calibrator.confidence(probabilities) for calibrator, probabilities in stages]
+        return [combiner.predict((stage,), [own]) for stage, own in enumerate(self.test.probabilities)]
 
     def reliability(self, stage: int, grade: int) -> tuple[int, list[np.ndarray]]:
-        """How many pairs a stage gives this grade, and their reliability curves before and after calibration."""
-        probabilities = self.test.probabilities[stage]
-        rows, curves = probabilities.argmax(1) == grade, []
-        for confidence in (probabilities.max(1), self.stage_confidences[stage]):
-            bins = reliability(confidence[rows], self.test.right[stage, rows], RELIABILITY_BINS)
+        """How many pairs a stage gives this grade, and its reliability curves before and after calibration."""
+        probabilities, after, curves = self.test.probabilities[stage], self.alone[stage], []
+        for answers in (Prediction(probabilities.argmax(1), probabilities.max(1)), after):
+            rows = answers.grade == grade
+            bins = reliability(answers.confidence[rows], self.test.labels[rows] == grade, RELIABILITY_BINS)
             curves.append(bins[:2, bins[2] >= MIN_ROWS_IN_A_BIN])
-        return int(rows.sum()), curves
+        return int((after.grade == grade).sum()), curves
 
     @cached_property
     def confusion(self) -> np.ndarray:
@@ -77,8 +85,10 @@ class Evaluation:
             grades=cascade.grades,
             majority_accuracy=majority_accuracy(test.labels),
             cascade=self._router(self.state, cascade.router, cascade.kind),
+            never_given=self._never_given(),
+            by={column: slices(values, test, self.right) for column, values in self.by.items()},
             stages={name: self._stage(index) for index, name in enumerate(cascade.names)},
-            best_stage=cascade.names[self.calibration.best_stage],
+            best_stage=cascade.best_stage or cascade.names[self.calibration.best_stage],
             exits={name: self._exit(rows) for name, rows in exits.items() if rows.any()},
             paper=self._router(paper.policy.route(test.probabilities)),
             curves={
@@ -92,6 +102,11 @@ class Evaluation:
             learning_curve=self.learning_curve,
         )
 
+    def _never_given(self) -> dict[str, float]:
+        """The grades that the cascade gives no test pair, each with the share of pairs that people gave it."""
+        grades = zip(self.cascade.grades, self.confusion.sum(0), self.confusion.sum(1), strict=True)
+        return {name: float(labelled / len(self.rows)) for name, given, labelled in grades if not given}
+
     def _router(self, state: RouteState, router: str | None = None, kind: str | None = None) -> results.RouterQuality:
         figures = asdict(quality(self.test.labels, state.grade, state.confidence, state.mean_cost(self.test.costs)))
         _, low, high = clustered_interval(state.grade == self.test.labels, self.test.groups)
@@ -104,8 +119,11 @@ class Evaluation:
 
     def _stage(self, index: int) -> results.StageQuality:
         stage, probabilities = self.cascade.stages[index], self.test.probabilities[index]
+        answers, remapped = self.alone[index], self.cascade.alone
         return results.StageQuality(
-            **asdict(quality(self.test.labels, probabilities.argmax(1), self.stage_confidences[index], stage.cost)),
+            **asdict(quality(self.test.labels, answers.grade, answers.confidence, stage.cost)),
+            raw_accuracy=float(self.test.right[index].mean()),
+            remapped=remapped is not None and index in remapped.regraded,
             raw_ece=calibration_error(probabilities.max(1), self.test.right[index]),
             recalibrated_accuracy=self._recalibrated_accuracy(index),
             share=float((self.answered_by == stage.name).mean()),
@@ -115,16 +133,10 @@ class Evaluation:
         )
 
     def _recalibrated_accuracy(self, index: int) -> float:
-        """A stage's accuracy once a logistic regression remaps its grades. Prompted models often need that."""
-        from sklearn.linear_model import LogisticRegression
-        from sklearn.pipeline import make_pipeline
-        from sklearn.preprocessing import StandardScaler
-
-        if len(set(self.calibration.labels)) < 2:
-            return float(self.test.right[index].mean())
-        model = make_pipeline(StandardScaler(), LogisticRegression(max_iter=2000))
-        model.fit(log(self.calibration.probabilities[index]), self.calibration.labels)
-        return float(model.score(log(self.test.probabilities[index]), self.test.labels))
+        """A stage's accuracy if its grades were remapped, whether or not the cascade does so."""
+        rows = self.calibration
+        remap = Remap.fit(rows.probabilities[index], rows.labels, rows.groups)
+        return float((remap.distribution(self.test.probabilities[index]).argmax(1) == self.test.labels).mean())
 
     def _rater_agreement(self) -> results.RaterAgreement | None:
         table = self.held_out.table

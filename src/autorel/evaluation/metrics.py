@@ -22,12 +22,17 @@ def calibration_error(confidence: np.ndarray, right: np.ndarray) -> float:
 
 
 def quality(labels: np.ndarray, grades: np.ndarray, confidence: np.ndarray, cost: float) -> Quality:
-    """Accuracy, macro-F1 over the grades that occur, Cohen's kappa and expected calibration error."""
+    """Accuracy, macro-F1 over the grades that occur, plain and quadratic kappa, and expected calibration error."""
     from sklearn.metrics import cohen_kappa_score, f1_score
 
     right, macro_f1 = labels == grades, f1_score(labels, grades, average="macro")
-    kappa = cohen_kappa_score(labels, grades) if len(np.union1d(labels, grades)) > 1 else 0  # Undefined for one grade.
-    return Quality(cost, float(right.mean()), float(macro_f1), float(kappa), calibration_error(confidence, right))
+    kappa = quadratic = 0.0  # They are undefined for one grade.
+    if len(seen := np.union1d(labels, grades)) > 1:
+        kappa = cohen_kappa_score(labels, grades)
+        # A grade that does not occur still lies between its neighbours.
+        quadratic = cohen_kappa_score(labels, grades, labels=np.arange(seen.max() + 1), weights="quadratic")
+    ece = calibration_error(confidence, right)
+    return Quality(cost, float(right.mean()), float(macro_f1), float(kappa), float(quadratic), ece)
 
 
 def coverage_curve(confidence: np.ndarray, right: np.ndarray) -> list[Coverage]:

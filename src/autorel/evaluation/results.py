@@ -17,6 +17,7 @@ class Point(Struct):
 class Quality(Point):
     macro_f1: float
     kappa: float
+    quadratic_kappa: float
     ece: float
 
 
@@ -27,6 +28,8 @@ class RouterQuality(Quality, omit_defaults=True):
 
 
 class StageQuality(Quality):
+    raw_accuracy: float
+    remapped: bool
     raw_ece: float
     recalibrated_accuracy: float
     share: float
@@ -51,6 +54,16 @@ class Coverage(Struct):
     min_confidence: float
     coverage: float
     accuracy: float
+
+
+class Slice(Struct):
+    value: str
+    pairs: int
+    queries: int
+    accuracy: float
+    low: float
+    high: float
+    majority_accuracy: float
 
 
 class RaterAgreement(Struct):
@@ -84,6 +97,8 @@ class Metrics(Struct):
     grades: list[str]
     majority_accuracy: float
     cascade: RouterQuality
+    never_given: dict[str, float]
+    by: dict[str, list[Slice]]
     stages: dict[str, StageQuality]
     best_stage: str
     exits: dict[str, Exit]

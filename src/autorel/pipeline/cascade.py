@@ -15,14 +15,13 @@ from autorel.pipeline.presets import preset
 from autorel.pipeline.project import ROUTING_FIELDS, Project
 from autorel.pipeline.tracking import Tracker, tracking
 from autorel.routing.calibrators import Calibrator, PerClassIsotonic
-from autorel.routing.combiners import Separate
-from autorel.routing.crossfit import Sample
+from autorel.routing.combiners import Remapped, Separate
 from autorel.routing.search import Fixed, Optuna, Search, Sweep
 from autorel.routing.skill import majority_accuracy
 from autorel.routing.tuning import Tuner
 from autorel.settings.project import CascadeSettings, RoutingSettings
 from autorel.settings.values import as_numbers, checked
-from autorel.store.cascades import Cascade
+from autorel.store.cascades import Cascade, sample_of
 
 
 @command(CascadeSettings)
@@ -78,9 +77,10 @@ class RoutingSpec:
                 stages = stages.cheapest_first()
             rows = stages.scores.of_split("calibration")
             require_enough(rows.table["query"].to_pylist(), np.full(len(rows), CALIBRATION), [CALIBRATION])
-            sample = Sample(rows.probabilities, rows.labels, rows.groups, np.array([m.cost for m in stages.members]))
+            sample = sample_of(rows, stages.members)
             say(f"Tuning on {len(rows):,} calibration rows" + ("." if fixed else f", for {target}."))
-            tuned = Tuner(sample, self.router, self.calibrator, self.search, self.seed).tune(target)
+            tuner = Tuner(sample, self.router, self.calibrator, self.search, self.seed)
+            tuned, alone = tuner.tune(target), tuner.fits["single"].combiner
             if not project.settings.force:
                 tuned.skill.require()
             state = tuned.policy.route(sample.probabilities)
@@ -99,6 +99,8 @@ class RoutingSpec:
                 frontier=tuned.frontier,
                 reach=[float(state.reached(stage).mean()) for stage in sample.stages],
                 presets=project.state.presets,
+                alone=alone if isinstance(alone, Remapped) else None,
+                best_stage=stages.members[tuner.best_stage].name,
             )
             project.out.install_cascade(cascade)
         if dataset:
@@ -106,7 +108,7 @@ class RoutingSpec:
         project.remember(ROUTING_FIELDS)
         tracker.cascade(cascade, self.search.history_ if isinstance(self.search, Optuna) else [])
         forced = "" if tuned.skill.is_clear else f"It shows no skill: {tuned.skill}."
-        return _result(cascade, sample.labels, forced, tuned.note, *_rare_grade_notes(cascade))
+        return _result(cascade, sample.labels, forced, tuned.note, _remap_note(cascade), *_rare_grade_notes(cascade))
 
 
 def _calibrator(config: dict[str, object]) -> Calibrator | None:
@@ -131,6 +133,12 @@ def _result(cascade: Cascade, calibration_labels: np.ndarray, *notes: str) -> Re
     )
     figures = {"accuracy": cascade.accuracy, "cost": cascade.cost, "commonest_grade": majority}
     return Result(figures, "\n".join(filter(None, [summary, *notes])))
+
+
+def _remap_note(cascade: Cascade) -> str:
+    combiner, path = cascade.routing.combiner, cascade.routing.rule.path
+    names = [cascade.names[stage] for stage in path if isinstance(combiner, Remapped) and stage in combiner.regraded]
+    return f"The grades of {', '.join(names)} are remapped onto people's." if names else ""
 
 
 def _rare_grade_notes(cascade: Cascade) -> list[str]:

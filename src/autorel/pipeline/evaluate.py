@@ -7,8 +7,9 @@ from autorel.console import format_table
 from autorel.evaluation.evaluation import Evaluation
 from autorel.evaluation.results import LearningCurve
 from autorel.pipeline.command import Result, command
+from autorel.pipeline.slicing import columns_of_test_rows
 from autorel.pipeline.tracking import Tracker, tracking
-from autorel.report.page import evaluation_page, headline
+from autorel.report.page import MAX_SLICES, cautions, evaluation_page, headline
 from autorel.settings.project import EvaluateSettings
 from autorel.store.workdir import Workdir
 from autorel.tables.writing import write_table
@@ -24,27 +25,34 @@ def evaluate(settings: EvaluateSettings) -> Result:
         The contents of ``metrics.json``, and the table ``predictions``.
     """
     workdir = Workdir.at(settings.require("workdir", "runs/main"))
-    workdir.cascade()
+    cascade = workdir.cascade()
+    columns = columns_of_test_rows(workdir, cascade, settings.by) if settings.by else {}
     curve = None
     if settings.learning_curve:
         from autorel.pipeline.learning_curve import learning_curve
 
         curve = msgspec.convert(learning_curve(workdir, settings.learning_curve), LearningCurve)
     with tracking(settings, workdir) as tracker:
-        return report_on(workdir, tracker, curve)
+        return report_on(workdir, tracker, curve, columns)
 
 
-def report_on(workdir: Workdir, tracker: Tracker, curve: LearningCurve | None = None) -> Result:
-    evaluation = Evaluation(workdir, curve)
+def report_on(
+    workdir: Workdir, tracker: Tracker, curve: LearningCurve | None = None, by: dict[str, list[str]] | None = None
+) -> Result:
+    evaluation = Evaluation(workdir, curve, by)
     metrics, page = evaluation.metrics, evaluation_page(evaluation)
     write_table(evaluation.predictions, workdir.report / "predictions.parquet")
     write_bytes(workdir.report / "metrics.json", msgspec.json.format(msgspec.json.encode(metrics)))
     write_bytes(workdir.report / "report.html", page.encode())
     tracker.evaluation(evaluation)
 
-    columns = ("accuracy", "macro_f1", "kappa", "ece", "cost", "share")
+    columns = ("accuracy", "macro_f1", "kappa", "quadratic_kappa", "ece", "cost", "share")
     named = [*metrics.stages.items(), ("paper's recipe", metrics.paper), ("cascade", metrics.cascade)]
     rows = [[name, *(getattr(figures, column, "") for column in columns)] for name, figures in named]
-    table = format_table(["", *columns], [["commonest grade", metrics.majority_accuracy, "", "", "", "", ""], *rows])
-    summary = f"{table}\n{headline(evaluation)}\nThe report is in {workdir.report / 'report.html'}"
+    tables = [format_table(["", *columns], [["commonest grade", metrics.majority_accuracy, *[""] * 6], *rows])]
+    for column, slices in metrics.by.items():
+        shown = [list(msgspec.structs.astuple(each)) for each in slices[:MAX_SLICES]]
+        tables.append(format_table([column, "pairs", "queries", "accuracy", "low", "high", "commonest grade"], shown))
+    lines = [headline(evaluation), *cautions(evaluation), f"The report is in {workdir.report / 'report.html'}"]
+    summary = "\n".join(["\n\n".join(tables), *lines])
     return Result(metrics, summary, page, {"predictions": evaluation.predictions})

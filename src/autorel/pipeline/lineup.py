@@ -6,8 +6,8 @@ import numpy as np
 
 from autorel.console import say
 from autorel.data.grades import Scale
-from autorel.data.scores import Scores, read_scores, with_stage
-from autorel.errors import AutorelError, suggest
+from autorel.data.scores import Scores, read_score_table, with_stage
+from autorel.errors import AutorelError
 from autorel.pipeline.dataset import Dataset
 from autorel.pipeline.project import Project
 from autorel.routing.router import MAX_STAGES
@@ -38,19 +38,18 @@ class LineUp:
 def from_table(project: Project[RoutingSettings]) -> LineUp:
     state = project.state
     assert state.scores
-    project.settings.refuse(["data", "columns", "ignore", "price", "device"], "with a score table")
-    scores = read_scores(state.scores, state.encoding)
-    names = checked_names(state.stages or scores.stages)
-    for name in names:
-        if name not in scores.stages:
-            raise AutorelError(f"{state.scores} has no stage {name}.{suggest(name, scores.stages)}")
-    scale = project.scale or Scale(tuple(map(str, range(scores.grades))))
-    if len(scale) != scores.grades:
-        raise AutorelError(f"{state.scores} has {scores.grades} grades, and grades={scale} names {len(scale)}.")
+    project.settings.refuse(
+        ["data", "queries", "products", "columns", "ignore", "price", "device"], "with a score table"
+    )
+    table = read_score_table(state.scores, state.encoding, project.scale, state.stages)
+    names = checked_names(state.stages or table.scores.stages)
     costs = _user_costs(project, names)
     if costs is None:
         raise AutorelError(f"A score table needs each stage's cost: costs=[…] for {', '.join(names)}, in that order.")
-    return LineUp(list(map(StageRef, names, costs)), Scores(scores.table, names, scores.grades), scale)
+    members = [
+        StageRef(name, cost, conversion=table.conversions.get(name)) for name, cost in zip(names, costs, strict=True)
+    ]
+    return LineUp(members, table.scores, table.scale)
 
 
 def from_stages(project: Project[RoutingSettings], dataset: Dataset, runtime: Runtime) -> LineUp:

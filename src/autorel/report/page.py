@@ -4,6 +4,9 @@ from autorel.evaluation.evaluation import Evaluation
 from autorel.report.charts import figures
 from autorel.report.html import render, style, svg
 
+MAX_SLICES = 30
+"""How many values of a column are shown. ``metrics.json`` has them all."""
+
 
 def headline(evaluation: Evaluation) -> str:
     cascade, metrics = evaluation.cascade, evaluation.metrics
@@ -17,8 +20,21 @@ def headline(evaluation: Evaluation) -> str:
     )
 
 
+def cautions(evaluation: Evaluation) -> list[str]:
+    """What a user must know before relying on the labels."""
+    metrics, notes = evaluation.metrics, []
+    if metrics.cascade.interval[0] <= metrics.majority_accuracy:
+        notes.append("On new queries, these rows do not show it to be more accurate than the commonest grade.")
+    for grade, share in metrics.never_given.items():
+        notes.append(
+            f"It never gives the grade {grade} on new queries, which people gave to {share:.1%} of test pairs."
+        )
+    return notes
+
+
 def evaluation_page(evaluation: Evaluation) -> str:
     with style():
         charts = {name: svg(figure) for name, figure in figures(evaluation).items()}
     context = {"cascade": evaluation.cascade, "mistakes": evaluation.mistakes, "m": evaluation.metrics}
+    context |= {"cautions": cautions(evaluation), "max_slices": MAX_SLICES}
     return render("evaluation.html", headline=headline(evaluation), charts=charts, **context)

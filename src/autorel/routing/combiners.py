@@ -10,6 +10,7 @@ import numpy as np
 from autorel.routing.calibrators import Calibrator
 from autorel.routing.logistic import log, logit, sigmoid, softmax
 from autorel.routing.network import Network, fit_network
+from autorel.routing.remap import Remap
 from autorel.routing.router import VOTE, Prediction, StagePath
 from autorel.stats import effective_groups
 
@@ -19,6 +20,9 @@ MAX_POOLED_ROWS = 10_000
 BIAS_L2 = 2.0
 NETWORK_L2 = 35.0
 GAIN_L2 = 1e-6
+
+OwnGrades = dict[StagePath, int]
+"""For each set of stages whose remapped grade is not used, the stage whose own grade stands."""
 
 
 class Separate(msgspec.Struct, tag="separate", omit_defaults=True):
@@ -38,16 +42,53 @@ class Separate(msgspec.Struct, tag="separate", omit_defaults=True):
         distribution = self.distribution(path, probabilities)
         if path[-1] != VOTE:
             return Prediction(distribution.argmax(1), self.calibrators[path[-1]].confidence(distribution))
-        grades = np.arange(distribution.shape[1])
-        votes = np.sum([stage.argmax(1)[:, None] == grades for stage in probabilities], axis=0)
-        grade = grades[-1] - votes[:, ::-1].argmax(1)  # Reversed, so that a tie goes to the higher grade.
-        return Prediction(grade, distribution[np.arange(len(grade)), grade])
+        return _answer(_vote([stage.argmax(1) for stage in probabilities], distribution.shape[1]), distribution)
+
+
+class Remapped(msgspec.Struct, tag="remapped", omit_defaults=True):
+    """Like ``Separate``, with each stage's probabilities remapped onto people's grades.
+
+    The stages in ``regraded`` give the most probable grade after remapping, and the others keep their own.
+    """
+
+    remaps: list[Remap]
+    regraded: StagePath
+
+    @classmethod
+    def fit(
+        cls, probabilities: np.ndarray, labels: np.ndarray, groups: np.ndarray, no_biases: StagePath = ()
+    ) -> "Remapped":
+        """All stages are regraded. Those in ``no_biases`` take the simpler remap."""
+        stages = tuple(range(len(probabilities)))
+        return cls(
+            [Remap.fit(probabilities[stage], labels, groups, stage not in no_biases) for stage in stages], stages
+        )
+
+    def keeping(self, own: OwnGrades) -> "Remapped":
+        return Remapped(self.remaps, tuple(stage for stage in range(len(self.remaps)) if (stage,) not in own))
+
+    def distribution(self, path: StagePath, probabilities: Sequence[np.ndarray]) -> np.ndarray:
+        return self._grades_and_distribution(path, probabilities)[1]
+
+    def predict(self, path: StagePath, probabilities: Sequence[np.ndarray]) -> Prediction:
+        return _answer(*self._grades_and_distribution(path, probabilities))
+
+    def _grades_and_distribution(
+        self, path: StagePath, probabilities: Sequence[np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        if path[-1] != VOTE:
+            distribution = self.remaps[path[-1]].distribution(probabilities[-1])
+            return (distribution if path[-1] in self.regraded else probabilities[-1]).argmax(1), distribution
+        voters = zip(path[:-1], probabilities, strict=True)
+        grades, distributions = zip(*(self._grades_and_distribution((s,), [own]) for s, own in voters), strict=True)
+        return _vote(grades, distributions[0].shape[1]), np.mean(distributions, axis=0)
 
 
 class Fusion(msgspec.Struct, omit_defaults=True):
     """One distribution from several stages: a weighted sum of their log-probabilities, plus a learnt correction.
 
-    ``gain`` predicts the accuracy that each run of further stages in ``onward`` would add.
+    ``gain`` predicts the accuracy that each run of further stages in ``onward`` would add. With ``own``, that stage's
+    grade stands, and its probability is the confidence.
     """
 
     stages: StagePath = msgspec.field(name="seen")
@@ -58,6 +99,7 @@ class Fusion(msgspec.Struct, omit_defaults=True):
     onward: list[StagePath]
     gain: Network | None
     gain_offsets: np.ndarray
+    own: int | None = None
 
     def distribution(self, probabilities: Sequence[np.ndarray], features: np.ndarray) -> np.ndarray:
         pooled = _pool(log(np.stack(probabilities)), self.weights, self.bias)
@@ -108,6 +150,9 @@ class Fused(msgspec.Struct, tag="fused", omit_defaults=True):
             fusion.gain = fit_network(features, offsets, gains, sigmoid, GAIN_L2, seed)
         return cls(fusions)
 
+    def keeping(self, own: OwnGrades) -> "Fused":
+        return Fused([msgspec.structs.replace(fusion, own=own.get(fusion.stages)) for fusion in self.fusions])
+
     def _fusion(self, path: StagePath) -> Fusion:
         stages = tuple(stage for stage in path if stage != VOTE)
         return next(fusion for fusion in self.fusions if fusion.stages == stages)
@@ -118,14 +163,27 @@ class Fused(msgspec.Struct, tag="fused", omit_defaults=True):
     def predict(self, path: StagePath, probabilities: Sequence[np.ndarray]) -> Prediction:
         fusion, features = self._fusion(path), np.hstack(list(map(_stage_features, probabilities)))
         distribution = fusion.distribution(probabilities, features)
-        prediction = Prediction(distribution.argmax(1), fusion.calibrator.confidence(distribution))
+        if fusion.own is None:
+            prediction = Prediction(distribution.argmax(1), fusion.calibrator.confidence(distribution))
+        else:
+            prediction = _answer(probabilities[path.index(fusion.own)].argmax(1), distribution)
         if fusion.gain is not None:
             gains = sigmoid(fusion.gain_offsets + fusion.gain(_gain_features(features, distribution)))
             prediction.gains = dict(zip(fusion.onward, gains.T, strict=True))
         return prediction
 
 
-Combiner = Separate | Fused
+Combiner = Separate | Remapped | Fused
+
+
+def _answer(grades: np.ndarray, distribution: np.ndarray) -> Prediction:
+    return Prediction(grades, distribution[np.arange(len(grades)), grades])
+
+
+def _vote(grades: Sequence[np.ndarray], size: int) -> np.ndarray:
+    """The commonest of the stages' grades for each pair. A tie goes to the higher grade."""
+    votes = np.sum([stage[:, None] == np.arange(size) for stage in grades], axis=0)
+    return size - 1 - votes[:, ::-1].argmax(1)
 
 
 def stage_sets(stages: int) -> list[StagePath]:

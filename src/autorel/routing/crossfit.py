@@ -1,28 +1,37 @@
 """Cross-fitting: each calibration row is predicted by a combiner that was fitted without its query."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from autorel.routing.combiners import Combiner
+from autorel.routing.combiners import Combiner, OwnGrades, Remapped, Separate
+from autorel.routing.logistic import log
+from autorel.routing.remap import remap_helps
 from autorel.routing.router import VOTE, Prediction, RouteState, Rule, StagePath
+from autorel.stats import clustered_mean
 
 FOLDS = 4
 
 
 @dataclass(frozen=True)
 class Sample:
-    """Calibration rows: probabilities of shape (stages, rows, grades), labels, query numbers and stage costs."""
+    """Calibration rows: probabilities of shape (stages, rows, grades), labels, query numbers and stage costs.
+
+    The stages in ``score_only`` give a raw score, so they have no grade of their own to keep.
+    """
 
     probabilities: np.ndarray
     labels: np.ndarray
     groups: np.ndarray
     costs: np.ndarray
+    score_only: StagePath = ()
 
     def __getitem__(self, rows: np.ndarray) -> "Sample":
-        return Sample(self.probabilities[:, rows], self.labels[rows], self.groups[rows], self.costs)
+        return replace(
+            self, probabilities=self.probabilities[:, rows], labels=self.labels[rows], groups=self.groups[rows]
+        )
 
     @property
     def stages(self) -> StagePath:
@@ -30,13 +39,17 @@ class Sample:
 
     @cached_property
     def right(self) -> np.ndarray:
-        """Whether each stage alone is right on each row."""
+        """Whether each stage's own grade is right on each row."""
         return self.probabilities.argmax(2) == self.labels
 
     @property
     def best_stage(self) -> int:
-        """The most accurate stage, and the cheapest of those."""
-        return int(np.lexsort((self.costs, -self.right.sum(1)))[0])
+        """The best stage by its own grades. ``Tuner.best_stage`` also allows for remapping."""
+        return self.most_accurate(self.right)
+
+    def most_accurate(self, right: np.ndarray) -> int:
+        """The stage that is ``right``, of shape (stages, rows), most often, and the cheapest of those."""
+        return int(np.lexsort((self.costs, -right.sum(1)))[0])
 
     def scores(self, path: StagePath, rows: np.ndarray) -> list[np.ndarray]:
         return [self.probabilities[stage, rows] for stage in path if stage != VOTE]
@@ -77,8 +90,74 @@ class Predictions:
             [combiner.distribution(path, self.sample.scores(path, rows)) for combiner, rows in self.folds]
         )
 
+    def log_likelihoods(self, path: StagePath) -> np.ndarray:
+        """The log-probability of each row's label."""
+        return log(self.distribution(path)[np.arange(len(self.sample.labels)), self.sample.labels])
+
     def route(self, rule: Rule) -> RouteState:
         return RouteState(rule, len(self.sample.labels)).run(lambda path, rows: self.after(path)[rows])
 
     def cost(self, rule: Rule) -> float:
         return self.route(rule).mean_cost(self.sample.costs)
+
+
+class Fits:
+    """One kind of combiner, fitted on demand: in folds to measure rules, and on all rows to be served.
+
+    For each set of stages in ``remapped``, the folds decide whether the combiner's grade is better than the most
+    accurate of those stages' own. The folds' combiners and the served one all follow that decision.
+    """
+
+    def __init__(self, sample: Sample, fit: Callable[[Sample], Combiner], remapped: Sequence[StagePath] = ()) -> None:
+        self.sample, self._fit, self._remapped = sample, fit, remapped
+
+    @cached_property
+    def _all_remapped(self) -> Predictions:
+        return Predictions.cross_fitted(self.sample, self._fit)
+
+    @cached_property
+    def own_grades(self) -> OwnGrades:
+        sample, own = self.sample, {}
+        for path in self._remapped:
+            if graders := [stage for stage in path if stage not in sample.score_only]:
+                stage = max(graders, key=lambda stage: sample.right[stage].sum())
+                remapped = self._all_remapped.distribution(path).argmax(1)
+                if not remap_helps(sample.labels, sample.probabilities[stage].argmax(1), remapped, sample.groups):
+                    own[path] = stage
+        return own
+
+    def _as_served(self, combiner: Combiner) -> Combiner:
+        return combiner.keeping(self.own_grades) if self._remapped and not isinstance(combiner, Separate) else combiner
+
+    @cached_property
+    def held_out(self) -> Predictions:
+        return Predictions(self.sample, [(self._as_served(each), rows) for each, rows in self._all_remapped.folds])
+
+    @cached_property
+    def combiner(self) -> Combiner:
+        return self._as_served(self._fit(self.sample))
+
+    @cached_property
+    def served(self) -> Predictions:
+        return Predictions.of(self.sample, self.combiner)
+
+
+def remapped_fits(sample: Sample) -> Fits:
+    """Each stage remapped by itself.
+
+    A few large queries can teach biases for or against a grade that other queries lack. So a stage that keeps its own
+    grade gets such biases only if they raise the cross-validated likelihood by a standard error.
+    """
+
+    def fit(rows: Sample, no_biases: StagePath = ()) -> Remapped:
+        return Remapped.fit(rows.probabilities, rows.labels, rows.groups, no_biases)
+
+    full = Fits(sample, fit, [(stage,) for stage in sample.stages])
+    simple = Fits(sample, lambda rows: fit(rows, sample.stages))
+    no_biases = []
+    for path, stage in full.own_grades.items():
+        gains = full.held_out.log_likelihoods(path) - simple.held_out.log_likelihoods(path)
+        gain, error = clustered_mean(gains, sample.groups)
+        if gain <= error:
+            no_biases.append(stage)
+    return Fits(sample, lambda rows: fit(rows, tuple(no_biases)).keeping(full.own_grades)) if no_biases else full

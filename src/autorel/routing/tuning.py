@@ -5,7 +5,6 @@ and cross-validation measures them. A guarantee follows Learn then Test: rules a
 use the tested rows' own labels, and the first failure ends the sequence, so a sequence spends its risk only once.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -16,10 +15,9 @@ from threadpoolctl import threadpool_limits
 
 from autorel.errors import AutorelError
 from autorel.routing.calibrators import Calibrator, PerClassIsotonic, Platt, Uncalibrated
-from autorel.routing.combiners import Combiner, Fused, Separate, stage_sets
-from autorel.routing.crossfit import Predictions, Sample
+from autorel.routing.combiners import Fused, Separate, stage_sets
+from autorel.routing.crossfit import Fits, Predictions, Sample, remapped_fits
 from autorel.routing.guarantee import Bound, lower_bound
-from autorel.routing.logistic import log
 from autorel.routing.policy import Policy, fit_exits
 from autorel.routing.router import Prices, Rule, StagePath, Thresholds
 from autorel.routing.search import Fixed, Problem, Search
@@ -48,25 +46,6 @@ class Tuned(msgspec.Struct):
     note: str = ""
 
 
-class Fits:
-    """One kind of combiner, fitted on demand: in folds to measure rules, and on all rows to be served."""
-
-    def __init__(self, sample: Sample, fit: Callable[[Sample], Combiner]) -> None:
-        self.sample, self._fit = sample, fit
-
-    @cached_property
-    def held_out(self) -> Predictions:
-        return Predictions.cross_fitted(self.sample, self._fit)
-
-    @cached_property
-    def combiner(self) -> Combiner:
-        return self._fit(self.sample)
-
-    @cached_property
-    def served(self) -> Predictions:
-        return Predictions.of(self.sample, self.combiner)
-
-
 @dataclass(frozen=True)
 class Candidate:
     """A rule with its cross-validated cost, and whether it is right on each calibration row."""
@@ -86,8 +65,8 @@ class Candidate:
 class Tuner:
     """Fits the combiners once, and then chooses a policy for any target.
 
-    With no ``calibrator``, the paper's recipe takes per-class isotonic, a stage alone takes Platt scaling,
-    and a fusion needs none.
+    The fused router with no ``calibrator`` remaps the stages. Otherwise their grades stand, and with no ``calibrator``
+    the paper's recipe takes per-class isotonic and a stage alone takes Platt scaling.
     """
 
     def __init__(
@@ -102,8 +81,23 @@ class Tuner:
 
         sets: list[StagePath] = stage_sets(len(sample.stages)) if router == "fused" else [sample.stages]
         final = calibrator or Uncalibrated()
-        fused = Fits(sample, lambda rows: Fused.fit(rows.probabilities, rows.labels, rows.groups, final, sets, seed))
-        self.fits = {"single": separate(Platt()), "paper": separate(PerClassIsotonic()), "fused": fused}
+        remaps = router == "fused" and calibrator is None
+
+        def fuse(rows: Sample) -> Fused:
+            return Fused.fit(rows.probabilities, rows.labels, rows.groups, final, sets, seed)
+
+        if remaps:
+            single = chained = remapped_fits(sample)
+        else:
+            single, chained = separate(Platt()), separate(PerClassIsotonic())
+        self.fits = {"single": single, "paper": chained, "fused": Fits(sample, fuse, sets if remaps else ())}
+
+    @cached_property
+    def best_stage(self) -> int:
+        """The stage that would be most accurate if it were served alone, by cross-validation."""
+        alone = self.fits["single"].held_out
+        grades = np.array([alone.after((stage,)).grade for stage in self.sample.stages])
+        return self.sample.most_accurate(grades == self.sample.labels)
 
     def tune(self, target: Target) -> Tuned:
         with threadpool_limits(1):  # The matrices are too small to share.
@@ -129,7 +123,7 @@ class Tuner:
         if target is not None and point_estimate:
             goal = target.accuracy
             if target.drop is not None:
-                goal = problem.measure(Thresholds.alone(sample.best_stage)).accuracy - target.drop
+                goal = float(problem.reward(self._best_stage_grades).mean()) - target.drop
             problem = replace(problem, goal=goal, budget=target.cost)
         self._proposed[kind] = self.search.propose(problem)
         return list(self._proposed[kind])
@@ -142,8 +136,7 @@ class Tuner:
     def _useless_stages(self) -> StagePath:
         """Stages whose gain in cross-validated log-likelihood is under one standard error."""
         sample, predictions = self.sample, self.fits["fused"].held_out
-        labelled = np.arange(len(sample.labels)), sample.labels
-        likelihoods = [log(predictions.distribution(sample.stages[: stage + 1])[labelled]) for stage in sample.stages]
+        likelihoods = [predictions.log_likelihoods(sample.stages[: stage + 1]) for stage in sample.stages]
         gains = [clustered_mean(after - before, sample.groups) for before, after in pairwise(likelihoods)]
         return tuple(stage for stage, (gain, error) in enumerate(gains, 1) if gain <= error)
 
@@ -168,9 +161,13 @@ class Tuner:
         accuracy, cost = float(chosen.right.mean()), fits.served.cost(chosen.rule)
         return Tuned(policy, chosen.kind, accuracy, cost, frontier, chosen.skill, note)
 
+    @property
+    def _best_stage_grades(self) -> np.ndarray:
+        return self.fits["single"].held_out.after((self.best_stage,)).grade
+
     @cached_property
     def _best_stage(self) -> Candidate:
-        return self._candidate("single", Thresholds.alone(self.sample.best_stage))
+        return self._candidate("single", Thresholds.alone(self.best_stage))
 
     def _bound(self, candidate: Candidate, target: Target, share: float) -> Bound:
         """A lower bound on the accuracy, or for ``max_drop`` on the lead over the best stage."""

@@ -102,11 +102,15 @@ class EvaluateSettings(TrackedSettings):
     """Measure the cascade on the test rows and write the report.
 
     autorel evaluate workdir=runs/main
+    autorel evaluate by=[category]
     """
 
     command = "evaluate"
     workdir: Annotated[Location, "The work directory."] = "runs/main"
     _: KW_ONLY
+    by: Annotated[list[str] | None, "Also give the accuracy for each value of these columns of the labelled data."] = (
+        None
+    )
     learning_curve: Annotated[
         list[Annotated[float, Meta(gt=0, lt=1)]] | None,
         "Retrain the cheapest stage on these shares of its queries, to see whether more labels would pay.",

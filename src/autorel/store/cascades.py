@@ -6,7 +6,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from autorel.data.conversions import Conversion, ScoreConversion
 from autorel.data.grades import Scale
+from autorel.data.scores import Scores
+from autorel.routing.combiners import Remapped
+from autorel.routing.crossfit import Sample
 from autorel.routing.policy import Policy
 from autorel.routing.router import VOTE, VOTE_NAME, RouteState, Rule
 from autorel.routing.target import Target
@@ -15,7 +19,10 @@ from autorel.store.documents import Document
 
 
 class StageRef(msgspec.Struct):
-    """One stage of the line-up. A column of a score table has no fingerprint, engine or precision."""
+    """One stage of the line-up. A column of a score table has no fingerprint, engine or precision.
+
+    ``conversion`` turns a column of grades or scores into probabilities.
+    """
 
     name: str
     cost: float
@@ -24,6 +31,14 @@ class StageRef(msgspec.Struct):
     precision: str | None = None
     pairs_per_second: float | None = None
     gpu: bool = False
+    conversion: Conversion | None = None
+
+
+def sample_of(rows: Scores, stages: list[StageRef]) -> Sample:
+    """Held-out rows of a line-up, as routing takes them."""
+    costs = np.array([stage.cost for stage in stages])
+    score_only = tuple(index for index, stage in enumerate(stages) if isinstance(stage.conversion, ScoreConversion))
+    return Sample(rows.probabilities, rows.labels, rows.groups, costs, score_only)
 
 
 class Cascade(Document):
@@ -31,6 +46,7 @@ class Cascade(Document):
 
     ``rows`` names the score table that it was tuned on, and ``reach`` is the share of them that each stage scores.
     ``frontier`` has other rules, for the report's curve. ``dollars`` is true if costs are in dollars a million pairs.
+    If tuning remapped the stages, ``alone`` is how each would answer by itself. ``best_stage`` is the best alone.
     """
 
     grades: list[str]
@@ -47,6 +63,8 @@ class Cascade(Document):
     frontier: list[Rule]
     reach: list[float]
     presets: dict[str, dict[str, Any]] = {}
+    alone: Remapped | None = None
+    best_stage: str | None = None
 
     @property
     def scale(self) -> Scale:
@@ -68,7 +86,8 @@ class Cascade(Document):
         new field a default that keeps the old behaviour, and never give one to an existing field.
         """
         stages = [(stage.name, stage.fingerprint, stage.precision) for stage in self.stages]
-        return hashlib.sha256(documents.encode([self.grades, stages, self.routing])).hexdigest()[:16]
+        conversions = [stage.conversion for stage in self.stages if stage.conversion]
+        return hashlib.sha256(documents.encode([self.grades, stages, self.routing, *conversions])).hexdigest()[:16]
 
     @property
     def time_shares(self) -> list[float]:

@@ -16,11 +16,14 @@ from autorel.errors import AutorelError
 from autorel.routing.calibrators import Calibrator
 from autorel.store.registry import class_name, find_calibrator
 
-FORMAT = 1
+FORMAT = 2
 """Raise this when a document gains a field that an older autorel must not ignore, or when a field changes."""
 
 MIGRATIONS: dict[tuple[int, str], Callable[[dict[str, Any]], dict[str, Any]]] = {}
-"""By format and file name, the function that upgrades a file's JSON to the next format. Unchanged files need none."""
+"""By format and file name, the function that upgrades a file's JSON to the next format. Unchanged files need none.
+
+Format 2 only adds fields, and their defaults are the behaviour of format 1.
+"""
 
 T = TypeVar("T")
 
