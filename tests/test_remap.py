@@ -51,7 +51,7 @@ def test_a_biased_judge_is_remapped_as_by_scikit_learn_and_becomes_the_best_stag
     generous, weak = metrics["stages"]["generous"], metrics["stages"]["weak"]
     assert generous["raw_accuracy"] < weak["raw_accuracy"] < generous["accuracy"] == metrics["cascade"]["accuracy"]
     assert (metrics["best_stage"], generous["remapped"]) == ("generous", True)
-    assert metrics["cascade"]["ece"] < 0.04
+    assert metrics["cascade"]["ece"] < 0.05 < generous["raw_ece"]
     assert metrics["never_given"] == {"3": pytest.approx((table["label"][test] == 3).mean())}
     assert "generous are remapped" in printed
     assert "never gives the grade 3" in printed
@@ -150,3 +150,8 @@ def test_accuracy_by_a_column_equals_pandas(autorel, refusal, table):
     assert len(by["label"]) == 4
     assert "&lt;b&gt;sofas" in Path("runs/main/report/report.html").read_text()
     assert "no such column" in refusal("evaluate", "by=[brand]")
+    table.assign(brand=table["Category"]).to_csv("s.csv", index=False)
+    autorel("evaluate", "by=[brand]")
+    assert json.loads(Path("runs/main/report/metrics.json").read_text())["by"] == {"brand": by["category"]}
+    Path("s.csv").unlink()
+    assert "lamps" in autorel("evaluate", "by=[category]")

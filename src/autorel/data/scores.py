@@ -12,8 +12,9 @@ import pyarrow.compute as pc
 from autorel.console import say
 from autorel.data.conversions import Conversion, GradeConversion, ScoreConversion, numbered, scale_of
 from autorel.data.grades import Scale, infer_scale
+from autorel.data.kept_columns import with_kept_columns
 from autorel.data.pairs import read_fields, with_fields
-from autorel.data.splits import CALIBRATION, SPLITS, TRAIN, assign_splits
+from autorel.data.splits import CALIBRATION, SPLITS, TEST, TRAIN, assign_splits
 from autorel.errors import AutorelError, suggest
 from autorel.tables.cells import texts, to_numbers
 from autorel.tables.columns import Columns, find_column
@@ -101,6 +102,8 @@ def read_score_table(
     if (titles := find_column(source, "title")) is not None:
         table = table.append_column("title", pa.array(texts(titles)))
     table = with_fields(table, read_fields(source, Columns(), fields))
+    own = [name for name in source.column_names if STAGE_COLUMN.fullmatch(name.strip())]
+    table = with_kept_columns(table, source, ["query", "title", "label", "split", *own], wanted=splits == TEST)
     if trained := int((splits == TRAIN).sum()):
         say(f"Left out the {trained:,} training rows of {path}.")
     conversions = {}

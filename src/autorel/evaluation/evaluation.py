@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import asdict
 
+from autorel.data.pairs import short_titles
 from autorel.data.scores import Scores
 from autorel.errors import AutorelError
 from autorel.evaluation import baseline, results
@@ -170,7 +171,8 @@ class Evaluation:
         scale, table = self.cascade.scale, self.rows.table
         return pa.table(
             {
-                **{name: table[name] for name in ("query", "title") if name in table.column_names},
+                "query": table["query"],
+                **({"title": short_titles(table)} if "title" in table.column_names else {}),
                 "label": scale.decode(self.test.labels),
                 "grade": scale.decode(self.state.grade),
                 "confidence": self.state.confidence,

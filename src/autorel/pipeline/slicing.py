@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 
 import pyarrow as pa
 
+from autorel.data.kept_columns import kept_column
 from autorel.data.pairs import PREFIX
 from autorel.data.scores import read_score_table
 from autorel.errors import AutorelError
@@ -21,24 +23,25 @@ def columns_of_test_rows(workdir: Workdir, cascade: Cascade, names: list[str]) -
     test = workdir.held_out(cascade).of_split("test")
     stored = {"query": test.table["query"].to_pylist(), "label": [cascade.grades[label] for label in test.labels]}
     found = {name: stored[fold(name)] for name in names if fold(name) in stored}
+    for name in set(names) - found.keys():
+        with suppress(AutorelError):
+            found[name] = kept_column(test.table, name)
     if missing := [name for name in names if name not in found]:
         found |= _read_again(workdir, cascade, test.table, missing)
-    return {name: found[name] for name in names}
+    return {name: found[name] if name in found else kept_column(test.table, name) for name in names}  # Or refuse.
 
 
 def _read_again(workdir: Workdir, cascade: Cascade, test: pa.Table, names: list[str]) -> dict[str, list[str]]:
+    """Those of the columns that the data has now, which may be more than when the cascade was tuned."""
     project = Project(CascadeSettings.from_keys({"workdir": workdir.root}))
     if (state := project.state).scores:
         source = read_score_table(state.scores, state.encoding, cascade.scale, cascade.names, names).scores.table
     else:
         source = Dataset(project, names).labelled.table
-    rows, found = {key: row for row, key in enumerate(_keys(source))}, {}
-    for name in names:
-        if PREFIX + name not in source.column_names:
-            raise AutorelError(f"by={name}: the labelled data has no such column, or its file is no longer there.")
-        cells = source[PREFIX + name].fill_null("").to_pylist()
-        found[name] = [cells[rows[key]] if key in rows else "" for key in _keys(test)]
-    return found
+    rows = {key: row for row, key in enumerate(_keys(source))}
+    taken = pa.array([rows.get(key) for key in _keys(test)], pa.int64())
+    present = [name for name in names if PREFIX + name in source.column_names]
+    return {name: source[PREFIX + name].take(taken).fill_null("").to_pylist() for name in present}
 
 
 def _keys(table: pa.Table) -> Iterator[tuple[str, str, int]]:
