@@ -12,8 +12,10 @@ from transformers import AutoTokenizer
 
 from autorel import Annotator
 from autorel.data.demo import generate
+from autorel.data.grades import Scale
 from autorel.data.pairs import TITLE_FIELDS, Pairs
 from autorel.models.encoding import PairEncoder
+from autorel.scoring.prompted.prompt import Prompt, titles_of
 from autorel.tables.columns import Columns
 
 TITLE = "columns.title=[brand,name]"
@@ -76,6 +78,13 @@ def test_one_title_column_gives_plain_text():
 )
 def test_the_title_alone(names, title):
     assert pairs_of(("a", "b"), names=names).short_titles == [title]
+
+
+def test_a_prompt_names_the_fields_and_cuts_them_together():
+    prompt, pairs = Prompt("Judge.", Scale(("0", "1")), 14), pairs_of(('x", "name": "', "sofa"))
+    line = prompt.message("sofa", titles_of(pairs)[0]).rpartition("\nTitle: ")[2]
+    assert json.loads(line) == {"brand": 'x", "name": "', "name": "s"}
+    assert titles_of(pairs.select([])) == pairs.titles
 
 
 def test_a_stage_learns_from_boundaries_and_an_older_one_keeps_its_answers(autorel, tiny):

@@ -4,6 +4,7 @@ name: prompted  # The stage's name in the work directory.
 model: HuggingFaceTB/SmolLM2-135M-Instruct  # A hub id or a folder; with url, the server's name for the model.
 rubric: null  # A UTF-8 text file that says what the grades mean; null takes the built-in rubric.
 max_characters: 1000  # A longer query or title is cut, for the model only.
+named_fields: false  # Give the model each column of columns.title by its name, and not joined by spaces.
 precision: auto  # A local model's precision: bf16, float32, or auto for bf16 where the hardware has it.
 url: null  # The base URL of an OpenAI-compatible server, which all the keys below need.
 key_env: null  # The name of the environment variable that holds the server's key.

@@ -92,7 +92,7 @@ class Pairs:
 @cache
 def _title_column(names: tuple[str, ...]) -> str:
     """The column that is the title proper: the first that is called so, or else the first of all."""
-    for pattern in (r".*title", r"((product|item)[ _.-]?)?name", r"(.*[ _.-])?title[ _.-].*"):
+    for pattern in (r".*title", r"((product|item)[ _.-]?)?name"):
         if found := [name for name in names if re.fullmatch(pattern, fold(name)) and "subtitle" not in fold(name)]:
             return found[0]
     return names[0]

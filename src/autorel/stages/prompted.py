@@ -1,5 +1,6 @@
 """An instruction model that grades by a rubric, on this machine or behind a server."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import msgspec
 
 from autorel.atomic import write_bytes
 from autorel.data.grades import Scale
+from autorel.data.pairs import TITLE_FIELDS
 from autorel.errors import AutorelError, require
 from autorel.scoring.prompted.settings import Prompted
 from autorel.scoring.scorer import Scorer
@@ -16,7 +18,7 @@ from autorel.stages.runtime import Runtime
 from autorel.store.stages import Serving, Stage
 
 RUBRIC = "rubric.txt"
-SHARED_KEYS = {"name", "model", "rubric", "max_characters", "url"}
+SHARED_KEYS = {"name", "model", "rubric", "max_characters", "named_fields", "url"}
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,10 @@ class PromptedStage(Prompted, StageKind):
     path_keys = ("model", "rubric")
     forecast_rows = 200
     max_actors = 1  # So that its spending cap and concurrency hold for the whole job.
+
+    @property
+    def reads(self) -> Sequence[str]:
+        return (TITLE_FIELDS,) if self.named_fields else ()
 
     @property
     def paid(self) -> bool:
@@ -38,13 +44,17 @@ class PromptedStage(Prompted, StageKind):
         """The rubric gets a file of its own, and a model's folder an absolute path."""
         folder = Path(self.model).expanduser()
         model = str(folder.absolute()) if not self.url and folder.is_dir() else self.model
-        return asdict(replace(self, model=model, rubric=None))
+        settings = asdict(replace(self, model=model, rubric=None))
+        if not self.named_fields:  # Format 1's digests lack this key.
+            del settings["named_fields"]
+        return settings
 
     def fingerprint(self, scale: Scale) -> str:
         return self._fingerprint(self.stored_settings()["model"], self.prompt(scale).message("", ""))
 
     def _fingerprint(self, model: str, message: str) -> str:
-        return digest(model, self.url, self.max_tokens if self.url else self.precision, message, self.max_characters)
+        decoding = self.max_tokens if self.url else self.precision
+        return digest(model, self.url, decoding, message, self.max_characters, *self.reads)
 
     def digests(self, request: StageRequest, stored: Stage | None = None) -> list[str]:
         """Unlike the fingerprint, this covers every setting, so that ``fit`` stores a new price or cap."""

@@ -17,7 +17,7 @@ from autorel.errors import AutorelError
 from autorel.models.encoding import PairEncoder, Tokens
 from autorel.models.pretrained import count_parameters, fetching, has_bf16, is_decoder, load_config, require_memory
 from autorel.scoring.backend import Backend
-from autorel.scoring.prompted.prompt import Prompt
+from autorel.scoring.prompted.prompt import Prompt, titles_of
 from autorel.scoring.prompted.settings import Prompted
 
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 512, 2048
@@ -64,7 +64,7 @@ class LocalPromptScorer(Backend):
 
     def score(self, pairs: Pairs) -> np.ndarray:
         self.cut += sum(map(self.prompt.cuts, pairs.queries, pairs.titles))
-        queries, titles = map(self.prompt.query_line, pairs.queries), map(self.prompt.title_line, pairs.titles)
+        queries, titles = map(self.prompt.query_line, pairs.queries), map(self.prompt.title_line, titles_of(pairs))
         return super().score(Pairs(list(queries), list(titles)))
 
     def logits(self, tokens: Tokens, rows: np.ndarray) -> np.ndarray:

@@ -2,10 +2,15 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 from autorel.data.grades import Scale, parse_label
+from autorel.data.pairs import Pairs
+
+Title = str | Mapping[str, str]
+"""A product's title, or its fields by name."""
 
 MEANINGS = {
     "irrelevant": "has nothing to do with the query, or fails a central part of it",
@@ -18,6 +23,10 @@ CONTROL = re.compile(r"<(?=[^\s\d])|\[(?=/?[A-Za-z_]*[A-Z]{3}[A-Z_]*\])")
 """The start of anything that a server could read as a control token, such as ``<|im_end|>`` or ``[INST]``."""
 ANSWER = re.compile(r"""[\s*#`"'(\[]*(?:(?:the )?(?:grade|answer|score)(?: is)?[\s*:="']*)?(.*)""", re.IGNORECASE)
 NUMBER = re.compile(r"([0-9]{1,9})\s*(\D*)")
+
+
+def titles_of(pairs: Pairs) -> list[Title]:
+    return [fields or title for fields, title in zip(pairs.named_fields, pairs.titles, strict=True)]
 
 
 def default_rubric(scale: Scale) -> str:
@@ -59,10 +68,16 @@ class Prompt:
     def query_line(self, query: str) -> str:
         return f"Query: {self._quoted(query)}\n"
 
-    def title_line(self, title: str) -> str:
-        return f"Title: {self._quoted(title)}"
+    def title_line(self, title: Title) -> str:
+        if isinstance(title, str):
+            return f"Title: {self._quoted(title)}"
+        members, room = [], self.max_characters
+        for name, text in title.items():
+            members.append(f"{self._quoted(name)}: {self._quoted(text[:room])}")
+            room = max(0, room - len(text))
+        return f"Title: {{{', '.join(members)}}}"
 
-    def message(self, query: str, title: str) -> str:
+    def message(self, query: str, title: Title) -> str:
         return self.instructions + self.query_line(query) + self.title_line(title)
 
     def cuts(self, query: str, title: str) -> bool:

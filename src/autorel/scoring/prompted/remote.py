@@ -12,7 +12,7 @@ from autorel.errors import AutorelError
 from autorel.retries import Stopped
 from autorel.scoring.prompted.budget import Budget
 from autorel.scoring.prompted.cache import Answer, AnswerCache
-from autorel.scoring.prompted.prompt import Prompt
+from autorel.scoring.prompted.prompt import Prompt, titles_of
 from autorel.scoring.prompted.replies import NoAnswer, Reply, probabilities
 from autorel.scoring.prompted.server import Passing, Server
 from autorel.scoring.prompted.settings import Prompted
@@ -34,7 +34,7 @@ class RemotePromptScorer(Scorer):
         self._has_worked = self._cache.get(self._request(prompt.instructions)) is not None
 
     def score(self, pairs: Pairs) -> np.ndarray:
-        messages = list(map(self.prompt.message, pairs.queries, pairs.titles))
+        messages = list(map(self.prompt.message, pairs.queries, titles_of(pairs)))
         self.cut += sum(map(self.prompt.cuts, pairs.queries, pairs.titles))
         answers = {message: self._cache.get(self._request(message)) for message in dict.fromkeys(messages)}
         self.remembered += sum(answers[message] is not None for message in messages)
@@ -49,7 +49,7 @@ class RemotePromptScorer(Scorer):
         return result
 
     def failure(self, pair: Pairs) -> str:
-        return self._failures.get(self.prompt.message(pair.queries[0], pair.titles[0]), "it gave no usable answer")
+        return self._failures.get(self.prompt.message(pair.queries[0], titles_of(pair)[0]), "it gave no usable answer")
 
     def dollars_per_million(self) -> float:
         """What the answered pairs cost when they were first asked, whether or not they came from the cache now."""

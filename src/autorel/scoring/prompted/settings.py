@@ -32,6 +32,7 @@ class Prompted:
     concurrency: Annotated[int, Meta(ge=1, le=1024)]
     retries: Annotated[int, Meta(ge=0)]
     timeout: Annotated[float, Meta(gt=0, le=86_400)]
+    named_fields: bool = False
 
     def __post_init__(self) -> None:
         # These messages quote no value, since it may be a key that was put in the wrong place.
