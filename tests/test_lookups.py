@@ -9,12 +9,15 @@ import pytest
 from autorel import AutorelError
 from autorel.data.demo import GRADES, generate
 from autorel.data.kept_columns import kept_column
+from autorel.data.pairs import TITLE_FIELDS, Pairs
 from autorel.pipeline.dataset import Dataset
 from autorel.pipeline.project import DATA_FIELDS, Project
-from autorel.qrels.inputs import PRODUCT, QUERY
-from autorel.qrels.lookups import Lookups
+from autorel.qrels.catalogue import Catalogue
+from autorel.qrels.inputs import PRODUCT, QUERY, read_input
+from autorel.qrels.lookups import Lookups, title_fields
 from autorel.settings.project import FitSettings
 from autorel.tables.columns import Columns
+from autorel.tables.files import find_files
 
 CORE = ["query", "title", "label", "split"]
 
@@ -98,3 +101,17 @@ def test_a_remembered_table_is_read_only_for_ids_without_text():
     assert lookups.join_frame(frame) is frame
     with pytest.raises(AutorelError, match=r"gone\.csv"):
         lookups.join_frame(frame.drop(columns="title"))
+
+
+def test_a_comparison_finds_each_products_title_fields():
+    columns = Columns(title=["brand", "name"])
+    products = pa.table({"product_id": ["a", "b"], "brand": ["Apple", "Apple Juice"], "name": ["Juice", None]})
+    run = pa.table({"query": ["q"] * 3, "product_id": ["b", "c", "a"]})
+    run, products = (
+        read_input(find_files(table)[0], columns, "utf-8", content)
+        for table, content in ((run, "runs"), (products, "products"))
+    )
+    catalogue = Catalogue([run], products=[products])
+    queries, titles = catalogue.texts(pairs := catalogue.pairs(run))
+    found = Pairs(queries, titles, {TITLE_FIELDS: title_fields(catalogue, pairs, titles)})
+    assert found.named_fields == [{"brand": "Apple Juice", "name": ""}, {}, {"brand": "Apple", "name": "Juice"}]

@@ -11,15 +11,13 @@ from autorel.console import say
 from autorel.data.grades import Scale, infer_scale
 from autorel.data.kept_columns import with_kept_columns
 from autorel.data.pairs import IDS, PREFIX, TITLE_FIELDS, read_fields, with_fields
-from autorel.data.ratings import HUMAN, RatingColumns, merge_ratings, nearest
+from autorel.data.ratings import RatingColumns, merge_ratings, nearest
 from autorel.data.splits import SPLITS, TRAIN, assign_splits
 from autorel.data.titles import require_varied_titles
 from autorel.errors import AutorelError
 from autorel.tables.cells import texts
 from autorel.tables.columns import Columns, find_column
 from autorel.tables.text import fold
-
-__all__ = ["HUMAN", "Labelled", "labelled_table", "merge_ratings", "read_ratings", "to_labelled"]
 
 
 @dataclass(frozen=True)
