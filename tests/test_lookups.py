@@ -89,6 +89,13 @@ def test_an_id_with_two_titles_goes_by_locale_or_is_an_error():
         joined({"product_id": ["a"]}, products)
 
 
+def test_graded_pairs_lend_only_their_own_text():
+    graded = {"query_id": [1, 2], "query": ["a", "b"], "product_id": [1, 2], "title": ["A", "B"], "label": [0, 1]}
+    lookups = Lookups({QUERY: pa.table(graded), PRODUCT: pa.table(graded)}, {}, Columns(), "utf-8")
+    ids = {"query_id": [1, 3, 1], "product_id": [2, 1, 3]}
+    assert lookups.join(pa.table(ids), "f").to_pydict() == ids | {"query": ["a", None, "a"], "title": ["B", "A", None]}
+
+
 def test_several_lookups_and_the_users_column_names():
     first, second = pa.table({"sku": ["a"], "title": ["A"]}), pa.table({"product_id": ["b"], "Name": ["B"]})
     made = joined({"sku": ["b", "a", "c"]}, [first, second], Columns(title="name", product_id="sku"))

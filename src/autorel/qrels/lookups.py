@@ -13,7 +13,7 @@ from autorel.data.joining import Joiner
 from autorel.data.pairs import IDS, TITLE_FIELDS, read_fields
 from autorel.errors import AutorelError
 from autorel.qrels.catalogue import Catalogue, product_of
-from autorel.qrels.inputs import LOCALE_COLUMNS, PRODUCT, QUERY, Entity, InputTable, read_input
+from autorel.qrels.inputs import LOCALE_COLUMNS, PRODUCT, QUERY, USUAL, Entity, InputTable, read_input
 from autorel.qrels.keys import KeyIndex
 from autorel.tables.cells import texts
 from autorel.tables.columns import Columns, Needs, find_column, has_columns, require_columns
@@ -129,12 +129,17 @@ class Lookups(Joiner):
         ]
 
     def _columns_of(self, lookup: InputTable, entity: Entity) -> Iterator[tuple[str, pa.ChunkedArray]]:
-        """A lookup's columns but its ids. Its text takes the name that the user gave for that role."""
-        ids = {fold(lookup.columns.names(role)[0]) for role in IDS}
+        """A lookup's columns that describe the entity. Its text takes the name that the user gave for that role.
+
+        A file of graded pairs can serve as a lookup, and must not lend one pair's other half or grade to another.
+        """
+        roles = [role for role in vars(self.columns) if role != entity.text]
+        skipped = {fold(name) for role in roles for each in (self.columns, USUAL) for name in each.names(role)}
+        skipped |= {"grade", "confidence", "stage", *(["split"] if entity is PRODUCT else [])}
         own, wanted = lookup.columns.names(entity.text), self.columns.names(entity.text)
         renamed = dict(zip(map(fold, own), wanted, strict=True)) if len(own) == len(wanted) else {}
         for name, column in zip(lookup.table.column_names, lookup.table.columns, strict=True):
-            if fold(name) not in ids:
+            if fold(name) in map(fold, own) or fold(name) not in skipped:
                 yield renamed.get(fold(name), name), column
 
     def _report_missing(self, index: KeyIndex, codes: np.ndarray) -> None:
