@@ -1,0 +1,123 @@
+"""An audit of single pairs: which to draw, and what people's grades for them say about all the others.
+
+The draw is priority sampling (Duffield, Lund and Thorup, 2007). Each ungraded pair has an importance, and its priority
+is a uniform number over that importance. People grade the pairs in order of priority, and any first part of that
+order is a sample with known chances. So a queue can be left unfinished, or continued in further rounds.
+
+The estimate is the model's expected NDCG, plus its errors on the audited pairs, each divided by the pair's chance.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from autorel.comparison.expected_ndcg import Pool, expected_ndcg
+from autorel.comparison.grade_model import forecast_grades
+from autorel.comparison.intervals import UNSEEN_CHANGE, Interval, margin
+
+MIN_IMPORTANCE = 0.05
+"""As a share of the mean. It leaves every pair a chance, whatever the model believes."""
+
+
+def importances(pool: Pool) -> np.ndarray:
+    """For each ungraded pair, how far its grade can be expected to move the differences from the first run."""
+    ungraded, none = np.flatnonzero(pool.known < 0), np.zeros(0, int)
+    forecast = forecast_grades(pool.probabilities, _features(pool), pool.queries, none, none)
+    weights = forecast.posterior[:, 0]
+    ndcg_if = sum(
+        weight * expected_ndcg(pool, pool.known, forecast.probabilities[:, effect], ungraded)[1]
+        for effect, weight in enumerate(weights)
+    )
+    probabilities = (weights @ forecast.probabilities)[:, ungraded]
+    leads = ndcg_if[1:] - ndcg_if[0] if len(ndcg_if) > 1 else ndcg_if
+    deviations = np.sqrt(_variance(leads, probabilities).sum(0))
+    return np.maximum(deviations / (deviations.mean() or 1), MIN_IMPORTANCE)
+
+
+def draw_priorities(importance: np.ndarray, seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).random(len(importance)) / importance
+
+
+def chances(importance: np.ndarray, priorities: np.ndarray, graded: np.ndarray) -> np.ndarray:
+    """Each pair's chance of having been graded. All three arrays are in order of priority.
+
+    A pair's priority is uniform up to one over its importance. Its chance is the share of that range in which it would
+    have been graded. Rows left blank lower the chances, as if they had been skipped at random.
+    """
+    edges = np.concatenate([[0], priorities[1:], [1 / importance.min()]])
+    graded_length = np.append(0, np.cumsum(np.diff(edges) * graded))
+    return np.minimum(importance * np.interp(1 / importance, edges, graded_length), 1)
+
+
+@dataclass(frozen=True)
+class AuditedMean:
+    """An estimate of a mean over queries. ``errors`` has the model's error on each audited pair, as it moves the mean.
+
+    ``expected`` has the squares that those errors were expected to have.
+    """
+
+    per_query: np.ndarray
+    errors: np.ndarray
+    expected: np.ndarray
+    chances: np.ndarray
+
+    def audit_variance(self, chances: np.ndarray) -> float:
+        """The variance if the audited pairs had these chances. A small audit can miss the rare, large errors."""
+        weights = (1 / chances - 1) / self.chances
+        return float(max(weights @ self.errors**2, weights @ self.expected))
+
+    @property
+    def query_variance(self) -> float:
+        """The variance from the choice of queries, which no audit removes."""
+        count = len(self.per_query)
+        noise = (1 - self.chances) @ (self.errors / self.chances) ** 2
+        return max(self.per_query.var(ddof=1) / count - noise if count > 1 else 1, (UNSEEN_CHANGE / count) ** 2)
+
+    def interval(self, level: float, queries: bool = True, chances: np.ndarray | None = None) -> Interval:
+        """With ``queries``, it covers the choice of queries as well as the audit."""
+        variance = self.audit_variance(self.chances if chances is None else chances) + queries * self.query_variance
+        freedom = len(self.per_query) - 1
+        if (self.chances < 1).any():
+            freedom = min(freedom if queries else np.inf, (self.chances < 1).sum() - 1)
+        return Interval.around(self.per_query.mean(), margin(np.sqrt(variance), freedom, level))
+
+
+class PairAudit:
+    """People's ``grades`` for the ``audited`` pairs of a pool, which had these ``chances`` of being graded."""
+
+    def __init__(self, pool: Pool, audited: np.ndarray, grades: np.ndarray, chances: np.ndarray) -> None:
+        self._owners, self._grades, self._chances = pool.queries[audited], grades, chances
+        forecast = forecast_grades(pool.probabilities, _features(pool), pool.queries, audited, grades)
+        known = pool.known.copy()
+        known[audited] = grades
+        by_effect = [expected_ndcg(pool, known, each, audited) for each in forecast.probabilities.swapaxes(0, 1)]
+        ndcg, ndcg_if = map(np.stack, zip(*by_effect, strict=True))
+        self._ndcg = np.einsum("erq,eq->rq", ndcg, forecast.posterior)
+        # A pair's error is measured against a forecast that did not see its grade.
+        self._ndcg_if = np.einsum("ergp,ep->rgp", ndcg_if, forecast.held_out)
+        self._forecast = np.einsum("gep,ep->gp", forecast.probabilities[:, :, audited], forecast.held_out)
+
+    def mean(self, run: int, against: int | None = None) -> AuditedMean:
+        """A run's NDCG, or its lead over another."""
+        value, value_if = (each[run] - (0 if against is None else each[against]) for each in (self._ndcg, self._ndcg_if))
+        errors = value_if[self._grades, np.arange(len(self._grades))] - (value_if * self._forecast).sum(0)
+        # The expected NDCG already counts each audited grade once.
+        per_query = value + np.bincount(self._owners, errors * (1 / self._chances - 1), len(value))
+        expected = _variance(value_if, self._forecast) / len(value) ** 2
+        return AuditedMean(per_query, errors / len(value), expected, self._chances)
+
+
+def _variance(values: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    """The variance over the grades, which are the last axis but one."""
+    return ((values - (values * probabilities).sum(-2, keepdims=True)) ** 2 * probabilities).sum(-2)
+
+
+def _features(pool: Pool) -> np.ndarray:
+    """What a model may have missed: each run's opinion of a pair, and its query's known and predicted grades."""
+    height, known = np.linspace(-1, 1, len(pool.gains)), pool.known >= 0
+    columns = list(pool.discounts)
+    for mask, values in ((known, height[pool.known]), (~known, pool.probabilities @ height)):
+        centred = np.where(mask, values - (values[mask].mean() if mask.any() else 0), 0)
+        columns.append((np.bincount(pool.queries, centred) / (np.bincount(pool.queries, mask) + 1))[pool.queries])
+    features = np.column_stack(columns)
+    return (features - features.mean(0)) / np.maximum(features.std(0), 0.1)
