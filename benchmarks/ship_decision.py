@@ -67,8 +67,8 @@ class Case:
         priorities = draw_priorities(self.importance, seed)
         order, size = np.argsort(priorities), round(budget * len(priorities) / (1 - blank))
         graded = (np.arange(len(order)) < size) & (np.random.default_rng([seed, 1]).random(len(order)) >= blank)
-        audited, chance = self.ungraded[order[graded]], chances(self.importance[order], priorities[order], graded)
-        return PairAudit(self.pool, audited, self.truth[audited], chance[graded])
+        chance, back = chances(self.importance[order], priorities[order], graded), np.argsort(order)
+        return PairAudit(self.pool, np.where(graded[back], self.truth[self.ungraded], -1), chance[back])
 
 
 def load(data: Path, scores: Path, cache: Path) -> tuple[pd.DataFrame, np.ndarray]:

@@ -1,19 +1,34 @@
 """Measures every run, and compares each with the first."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import date
 
 import numpy as np
 
 from autorel.comparison.correction import Correction
+from autorel.comparison.decision import basis, decision
+from autorel.comparison.decisive import AuditedRuns
 from autorel.comparison.facets import facets_of
 from autorel.comparison.intervals import Interval, mean_interval, shared_level
 from autorel.comparison.judged_runs import JudgedRuns
-from autorel.comparison.measures import DIAGNOSES, RankingMetrics
-from autorel.comparison.metrics import Difference, HumanGrades, Metrics, RunMetrics
+from autorel.comparison.measures import DIAGNOSES, Measure, RankingMetrics
+from autorel.comparison.metrics import Difference, Gate, HumanGrades, Metrics, RunMetrics
 from autorel.comparison.slices import find_slices
-from autorel.comparison.verdict import Verdict, too_many_unjudged, unevenly_graded, verdict
+from autorel.comparison.verdict import Outcome, Verdict, outcome_of, too_many_unjudged, unevenly_graded, verdict
+from autorel.qrels.grading import ContinuousScale
 from autorel.qrels.runs import Run
 from autorel.stats import ROUNDING
+
+
+@dataclass(frozen=True)
+class Criteria:
+    """The intervals' ``level``, the loss that does not matter, the unjudged share allowed, and a label's price."""
+
+    level: float
+    margin: float
+    max_unjudged: float
+    price: float
 
 
 class Comparison:
@@ -23,34 +38,47 @@ class Comparison:
     ``doubts`` says why the uncorrected labels cannot show a run's change, if they cannot. Such a run has no slices.
     """
 
-    def __init__(self, judged: JudgedRuns, level: float, by: Sequence[str]) -> None:
-        self.judged, self.level, self.queries = judged, level, judged.labels.queries
+    def __init__(self, judged: JudgedRuns, criteria: Criteria, by: Sequence[str], measures: Sequence[Measure]) -> None:
+        self.judged, self.criteria, self.level, self.queries = judged, criteria, criteria.level, judged.labels.queries
         self.baseline, *self.challengers = judged.runs
         ranking_metrics = RankingMetrics(judged.labels, judged.grading, judged.k, self.queries)
         self.per_query = {run.name: ranking_metrics.per_query(run) for run in judged.runs}
         self.diagnoses = {run.name: ranking_metrics.diagnose(run, self.per_query[run.name]) for run in judged.runs}
         self.correction = Correction(judged) if judged.inputs.human else None
+        self.audit = AuditedRuns(judged) if judged.inputs.plans else None
+        self._measures = {str(measure): self._measure(measure) for measure in measures}
         self.runs = {run.name: self._run_metrics(run) for run in judged.runs}
 
         start = self.per_query[self.baseline.name].ndcg if self.challengers else 1
         changes = {run.name: self.per_query[run.name].ndcg - start for run in self.challengers or judged.runs}
         self.changes = {name: np.where(abs(change) > ROUNDING, change, 0) for name, change in changes.items()}
-        self.doubts = {name: self._unjudged(name) or self._uneven(name) for name in changes}
+        self.doubts = {name: self.unjudged(name) or self._uneven(name) for name in changes}
         facets = facets_of(judged, by)
         self.slices = {
-            name: [] if self.doubts[name] else find_slices(change, facets, level)
+            name: [] if self.doubts[name] else find_slices(change, facets, self.level)
             for name, change in self.changes.items()
         }
 
-    def metrics(self) -> Metrics:
+    def metrics(self, dollars: float, fail_on: Sequence[Outcome]) -> Metrics:
+        """``dollars`` is what paid stages cost."""
         judged, grading = self.judged, self.judged.grading
         differences = {run.name: self._difference(run) for run in self.challengers}
+        human = None
+        if self.audit:
+            human = HumanGrades(self.audit.queries, self.audit.audited, self.audit.known)
+        elif self.correction:
+            human = HumanGrades(len(self.correction.sample), self.correction.pairs)
+        accuracy, model_share = judged.model_accuracy(), self._model_share(*self.runs)
+        failed = [name for name, each in differences.items() if each.outcome in fail_on]
+        # Fractional labels can have thousands of values, each its own gain.
+        fractional = isinstance(grading.scale, ContinuousScale)
+        listed = [0, -1] if fractional else range(len(grading.scale))
         return Metrics(
             k=judged.k,
             level=self.level,
             queries=len(self.queries),
-            grades=grading.scale.values,
-            gains=grading.gains.tolist(),
+            grades=[grading.scale.values[index] for index in listed],
+            gains=grading.gains[list(listed)].tolist(),
             relevant=grading.scale.values[grading.relevant],
             baseline=self.baseline.name,
             verdicts=list(dict.fromkeys(each.verdict for each in differences.values())) or [self._lone_verdict()],
@@ -58,11 +86,30 @@ class Comparison:
             differences=differences,
             causes={name: [each for each in slices if each.cause] for name, slices in self.slices.items()},
             notes=judged.notes,
-            human=HumanGrades(len(self.correction.sample), self.correction.pairs) if self.correction else None,
+            date=date.today(),
+            basis=basis(len(self.queries), human, model_share, accuracy),
+            margin=self.criteria.margin,
+            dollars=dollars,
+            human=human,
+            model_accuracy=accuracy,
+            gate=Gate(list(fail_on), failed) if fail_on else None,
+            fractional=fractional,
         )
 
-    def _unjudged(self, name: str) -> Verdict | None:
-        return too_many_unjudged({each: self.runs[each].judged for each in (self.baseline.name, name)}, self.judged.k)
+    def _measure(self, measure: Measure) -> dict[str, np.ndarray]:
+        judged = self.judged
+        if measure.k > judged.k and len(unjudged := judged.unjudged(measure.k)) and measure.name != "ndcg_judged":
+            judged.notes.append(f"{measure} counts {len(unjudged):,} unjudged results as irrelevant.")
+        ranking_metrics = RankingMetrics(judged.labels, judged.grading, measure.k, self.queries)
+        return {run.name: ranking_metrics.measure(run, measure.name) for run in judged.runs}
+
+    def _model_share(self, *names: str) -> float:
+        """The largest share of any of these runs' judged results that a model graded."""
+        return max(self.runs[name].model_share / (self.runs[name].judged or 1) for name in names)
+
+    def unjudged(self, name: str) -> Verdict | None:
+        shares = {each: self.runs[each].judged for each in (self.baseline.name, name)}
+        return too_many_unjudged(shares, self.judged.k, self.criteria.max_unjudged)
 
     def _uneven(self, name: str) -> Verdict | None:
         shares = {each: self.runs[each].model_share for each in (self.baseline.name, name)}
@@ -71,9 +118,9 @@ class Comparison:
     def _run_metrics(self, run: Run) -> RunMetrics:
         per_query, (reachable, diagnoses) = self.per_query[run.name], self.diagnoses[run.name]
         answered = int((per_query.shown > 0).sum())
-        if missing := len(self.queries) - answered:
+        if missing := len(self.queries) - answered - np.isin(run.empty, self.queries).sum():
             self.judged.notes.append(f"{run.name} has no results for {missing:,} labelled queries, which score 0.")
-        if unlabelled := len(run.top(1)[0]) - answered:
+        if (unlabelled := len(run.top(1)[0]) - answered) and not self.audit:
             self.judged.notes.append(f"{unlabelled:,} queries of {run.name} have no label, and are left out.")
         ndcg = mean_interval(per_query.ndcg, self.level).clipped(0)
         means = {measure: float(values.mean()) for measure, values in per_query.averaged().items()}
@@ -87,7 +134,11 @@ class Comparison:
             ndcg_interval=(ndcg.low, ndcg.high),
             reachable=float(reachable.mean()),
             bad_queries={name: int((diagnoses == index).sum()) for index, name in enumerate(DIAGNOSES)},
+            measures={name: float(values[run.name].mean()) for name, values in self._measures.items()},
         )
+        if self.audit:
+            corrected = self.audit.mean(run.name).interval(self.level).clipped(0)
+            metrics.corrected, metrics.interval = corrected.value, (corrected.low, corrected.high)
         if self.correction:
             corrected, metrics.human_alone, metrics.labels_saved = self.correction.of(run, self.level)
             metrics.corrected, metrics.interval = corrected.value, (corrected.low, corrected.high)
@@ -102,23 +153,76 @@ class Comparison:
         saved = None
         if self.correction:
             leads["corrected"], leads["human_alone"], saved = self.correction.of(run, level, against=baseline)
-        if np.array_equal(run.top(k)[0], baseline.top(k)[0]):  # The same results: there is nothing to be unsure of.
+        if self.audit:
+            mean = self.audit.mean(run.name, against=baseline.name)
+            leads["corrected"], leads["audit"] = (mean.interval(level, queries).clipped(-1) for queries in (True, False))
+        if identical := np.array_equal(run.top(k)[0], baseline.top(k)[0]):  # Then there is nothing to be unsure of.
             leads = dict.fromkeys(leads, Interval(0.0, 0.0, 0.0))
-        lead = leads.get("corrected", leads["ndcg"])
-        doubt = self._unjudged(run.name) if self.correction else self.doubts[run.name]
-        if self.doubts[run.name] and not doubt:
+        said = self._verdict(run.name, leads.get("corrected", leads["ndcg"]), identical)
+        model_share = 0 if "corrected" in leads else self._model_share(baseline.name, run.name)
+        difference = Difference(
+            said.outcome,
+            said.words,
+            decision(run.name, baseline.name, said.outcome, model_share),
+            *(int(mask.sum()) for mask in (change > 0, change < 0, change == 0)),
+            **leads,
+            labels_saved=saved,
+            measures={
+                name: mean_interval(values[run.name] - values[baseline.name], level).clipped(-1)
+                for name, values in self._measures.items()
+            },
+        )
+        if said.outcome == "unclear":
+            self._advise(difference, run.name, level, model_share)
+        return difference
+
+    def _verdict(self, name: str, lead: Interval, identical: bool) -> Verdict:
+        baseline, k, corrected = self.baseline.name, self.judged.k, self.audit or self.correction
+        if self.audit:
+            doubt = Verdict("withheld", f"No verdict: {self.audit.doubt}.") if self.audit.doubt and not identical else None
+        else:
+            doubt = self.unjudged(name) if self.correction else self.doubts[name]
+        if doubt:
+            return doubt
+        if self.doubts[name]:
             self.judged.notes.append(
-                f"No causes are given for {run.name}: a model graded unequal shares of it and {baseline.name}, "
+                f"No causes are given for {name}: people graded unequal or small shares of it and {baseline}, "
                 "and human= corrects only the whole difference."
             )
-        said = doubt or verdict(run.name, baseline.name, lead, k, self.level, bool(self.correction), not change.any())
-        won, lost, tied = (int(mask.sum()) for mask in (change > 0, change < 0, change == 0))
-        return Difference(said.outcome, said.words, won, lost, tied, **leads, labels_saved=saved)
+        if lead.value == 0 and not self.changes[name].any() and (identical or not self.audit):
+            return Verdict("same", f"{name} and {baseline} have the same NDCG@{k} on every query.")
+        share = self._model_share(baseline, name)
+        source = "by a model's grades alone" if share == 1 else f"with {share:.0%} of the grades from a model"
+        source = "corrected by people's labels" if corrected else source if share else "by the labels as they are"
+        interval = f"({100 * self.level:g}% interval {lead.low:+.4f} to {lead.high:+.4f})"
+        return verdict(name, baseline, lead, self.criteria.margin, f"NDCG@{k} {lead.value:+.4f} {interval}, {source}")
+
+    def _advise(self, difference: Difference, name: str, level: float, model_share: float) -> None:
+        """Say what would settle an unclear difference."""
+        margin, price = self.criteria.margin, self.criteria.price
+        if self.audit:
+            mean = self.audit.mean(name, against=self.baseline.name)
+            more = self.audit.labels_needed(mean, level, lambda lead: outcome_of(lead, margin) != "unclear")
+            if more:
+                difference.more_labels, difference.more_dollars = more, round(more * price, 2)
+                difference.advice = (
+                    f"If the estimate holds, about {more:,} more grades would settle it, for ${more * price:,.2f}. "
+                    f"Draw them with review pick=decisive size={more}, and the same runs=, labels= and human=."
+                )
+            else:
+                difference.advice = "If the estimate holds, no more grades would settle it: only more queries would."
+        elif model_share or self.correction:
+            difference.advice = "People's grades from review pick=decisive, or more queries, may settle it."
+        else:
+            difference.advice = "Only more queries would settle it."
 
     def _lone_verdict(self) -> str:
         name, run = self.baseline.name, self.runs[self.baseline.name]
         value, (low, high) = run.ndcg if run.corrected is None else run.corrected, run.interval or run.ndcg_interval
         interval = f"({100 * self.level:g}% interval {low:.4f} to {high:.4f})"
-        basis = ", corrected by people's labels" if self.correction else ""
-        caveat = f" {doubt.words}" if (doubt := self.doubts[name]) else ""
+        basis = ", corrected by people's labels" if run.interval else ""
+        doubt = self.doubts[name]
+        caveat = f" {doubt.words}" if doubt else ""
+        if self.audit:
+            caveat = f" It is unreliable: {self.audit.doubt}." if self.audit.doubt else ""
         return f"{name} has an NDCG@{self.judged.k} of {value:.4f} {interval}{basis}.{caveat}"

@@ -13,7 +13,7 @@ SHOWN_QUERIES, SHOWN_RESULTS = 5, 10
 
 
 class Ranking(NamedTuple):
-    """One run's results for a query: the ids and text that are known, and the ``grade``'s index on the scale."""
+    """One run's results for a query: their ids and text, the ``grade``'s index on the scale, and ``by_model``."""
 
     run: str
     ndcg: float
@@ -41,6 +41,7 @@ def examples(comparison: Comparison, run: Run, sign: int) -> list[Example]:
 def _ranking(comparison: Comparison, run: Run, index: int) -> Ranking:
     judged = comparison.judged
     pairs = run.pairs[query_of(run.pairs) == comparison.queries[index]][: min(judged.k, SHOWN_RESULTS)]
-    results = judged.table(pairs, grade=judged.labels.of(pairs)).to_pylist()
+    grades = judged.labels.of(pairs)
+    results = judged.table(pairs, grade=grades, by_model=grades != judged.by_people(pairs)).to_pylist()
     diagnosis = [*DIAGNOSES, None][comparison.diagnoses[run.name].kinds[index]]
     return Ranking(run.name, comparison.per_query[run.name].ndcg[index], diagnosis, results)

@@ -39,7 +39,7 @@ class Pool:
 def expected_ndcg(
     pool: Pool, grades: np.ndarray, probabilities: np.ndarray, varied: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each query's expected NDCG, and what it would be if one pair had each grade in turn.
+    """Each query's NDCG in each draw, and its expectation if one pair had each grade in turn.
 
     Parameters
     ----------
@@ -51,7 +51,7 @@ def expected_ndcg(
 
     Returns
     -------
-    (runs, queries) array, and (runs, grades, varied pairs) array
+    (runs, draws, queries) array, and (runs, grades, varied pairs) array
     """
     starts, owners = np.flatnonzero(np.diff(pool.queries, prepend=-1)), pool.queries[varied]
     # Latin hypercube sampling: each pair's draws cover its distribution evenly, in an order of their own.
@@ -76,4 +76,4 @@ def expected_ndcg(
     inverse, inverse_if = (np.divide(1, each, out=np.zeros_like(each), where=each > 0) for each in (ideal, ideal_if))
     own = pool.discounts[:, None, varied]
     rest = np.einsum("rdp,gdp->rgp", dcg[:, :, owners] - own * gains[:, varied], inverse_if) / DRAWS
-    return (dcg * inverse).mean(1), rest + own * pool.gains[:, None] * inverse_if.mean(1)
+    return dcg * inverse, rest + own * pool.gains[:, None] * inverse_if.mean(1)

@@ -13,12 +13,14 @@ from autorel.store.workdir import refuse_workdir_file
 from autorel.tables.files import File, refuse_overwrite
 from autorel.tables.writing import check_writable, write_table
 
-PAGE, METRICS, CAUSES = "report.html", "metrics.json", "causes.csv"
+PAGE, METRICS, CAUSES, SUMMARY = "report.html", "metrics.json", "causes.csv", "summary.md"
+SUMMARY_MARK = "<!-- autorel compare -->"
 QUERIES, IRRELEVANT = "queries.parquet", "irrelevant.parquet"
 UNJUDGED, LABELLED = "unjudged.parquet", "labelled.parquet"
 
 SIGNATURES = {
     PAGE: b'<table id="diagnoses">',
+    SUMMARY: SUMMARY_MARK.encode(),
     METRICS: b'"bad_queries"',
     CAUSES: b"run,column,value,cause,queries,change,low,high,contribution,share",
 }
@@ -41,7 +43,7 @@ class OutputFolder:
         self.path, self._inputs = Path(output).expanduser(), inputs
         if "://" in output or self.path.is_file():
             raise AutorelError(f"output={output} must be a folder on this machine, as in output=ndcg.")
-        for name in (PAGE, METRICS, CAUSES, QUERIES, IRRELEVANT, UNJUDGED):
+        for name in (PAGE, METRICS, CAUSES, SUMMARY, QUERIES, IRRELEVANT, UNJUDGED):
             refuse_workdir_file(self.path / name)
             refuse_overwrite(str(self.path / name), inputs)
             if (self.path / name).exists() and not self._is_own(name):

@@ -15,6 +15,15 @@ from autorel.qrels.inputs import InputTable
 from autorel.qrels.judgements import UNJUDGED, Judgements, find
 from autorel.qrels.ratings import Ratings
 from autorel.qrels.runs import Run, RunOrder, run_names
+from autorel.routing.router import VOTE_NAME
+
+
+@dataclass(frozen=True)
+class AuditPlan:
+    """The stored plan of an audit of decisive pairs, of which people ``reached`` this many rows."""
+
+    source: InputTable
+    reached: int
 
 
 @dataclass(frozen=True)
@@ -25,11 +34,12 @@ class Inputs:
     queries: Sequence[InputTable]
     products: Sequence[InputTable]
     order: RunOrder
+    plans: Sequence[AuditPlan] = ()
 
     @property
     def paired(self) -> list[InputTable]:
         """The files whose rows are pairs."""
-        return [*self.runs, *(ratings.source for ratings in [*self.labels, *self.human])]
+        return [*self.runs, *(each.source for files in (self.labels, self.human, self.plans) for each in files)]
 
     @property
     def sources(self) -> list[InputTable]:
@@ -39,26 +49,35 @@ class Inputs:
 class JudgedRuns:
     """``labels`` has the files' grades and the cascade's, ``labelled`` only the latter, and ``notes`` any caveats.
 
-    The cascade labels each run's first ``depth`` results; with no depth, nothing.
+    In `fill`, the cascade labels each run's first ``depth`` results; with no depth, nothing. ``reach`` is how many
+    results of each query are kept in order.
     """
 
     def __init__(
-        self, inputs: Inputs, grading: Grading, k: int, model: CascadeLabels | None, depth: int | None
+        self, inputs: Inputs, grading: Grading, k: int, model: CascadeLabels | None, depth: int | None, reach: int
     ) -> None:
-        self.inputs, self.grading, self.k, self.model, self._depth = inputs, grading, k, model, depth
+        self.inputs, self.grading, self.k, self.model, self.depth = inputs, grading, k, model, depth
         self.notes: list[str] = []
         self.catalogue = Catalogue(inputs.paired, inputs.queries, inputs.products)
         named = zip(run_names([source.file for source in inputs.runs]), inputs.runs, strict=True)
-        self.runs = [Run.read(name, source, self.catalogue, inputs.order, depth or k) for name, source in named]
+        self.runs = [Run.read(name, source, self.catalogue, inputs.order, reach) for name, source in named]
         self.labels = Judgements.read(inputs.labels, self.catalogue, grading.scale)
-        self.labelled = self._fill()
-        for run, source in zip(self.runs, inputs.runs, strict=True):
-            self._require_overlap(run, source)
-            if run.rounded:
-                self.notes.append(
-                    f"{run.rounded:,} scores of {run.name} tie with the next only as 32-bit floats, which is how "
-                    "trec_eval compares them. To keep their order, give a table with a rank column."
-                )
+        self.labelled: pa.Table | None = None
+        for run in (run for run in self.runs if run.rounded):
+            self.notes.append(
+                f"{run.rounded:,} scores of {run.name} tie with the next only as 32-bit floats, which is how "
+                "trec_eval compares them. To keep their order, give a table with a rank column."
+            )
+
+    def keep_run_queries(self) -> None:
+        """Drop the labels of queries that no run has."""
+        labels, ranked = self.labels, np.concatenate([each for run in self.runs for each in (query_of(run.top(1)[0]), run.empty)])
+        if (kept := np.isin(query_of(labels.pairs), ranked)).any():
+            self.labels = Judgements(labels.pairs[kept], labels.grades[kept], labels.rows[kept], labels.by_model[kept])
+
+    def by_people(self, pairs: np.ndarray) -> np.ndarray:
+        """Each pair's grade, unless it has none or a model's."""
+        return np.append(np.where(self.labels.by_model, UNJUDGED, self.labels.grades), UNJUDGED)[find(pairs, self.labels.pairs)]
 
     def unjudged(self, depth: int) -> np.ndarray:
         """The sorted pairs without a label among any run's first results."""
@@ -76,14 +95,17 @@ class JudgedRuns:
         indices, shown = find(top, self.labels.pairs), np.isin(query_of(top), self.labels.queries).sum()
         return float(self.labels.by_model[indices[indices >= 0]].sum() / max(shown, 1))
 
-    def ask(self, pairs: np.ndarray) -> tuple[np.ndarray, pa.Table | None]:
-        """Those of the pairs that the cascade can be asked about, and its answers."""
-        if not self.model or not self._depth or not len(pairs):
-            return pairs[:0], None
+    def texts(self, pairs: np.ndarray, strict: bool = True) -> Pairs:
+        """An ambiguous title is an error if ``strict``, or else empty."""
         ids = {name: cells.to_pylist() for name, cells in self.catalogue.columns(pairs).items() if name in IDS}
-        texts = Pairs(*self.catalogue.texts(pairs), ids)
-        known = np.flatnonzero([bool(query and title) for query, title, *_ in texts])
-        if not len(known):
+        return Pairs(self.catalogue.queries.text(query_of(pairs)), self.catalogue.titles(pairs, strict), ids)
+
+    def ask(self, pairs: np.ndarray, known: Judgements | None = None) -> tuple[np.ndarray, pa.Table | None]:
+        """The pairs that have text for the cascade, and its answers. People's ``known`` grades inform their queries."""
+        if not self.model or not self.depth or not len(pairs):
+            return pairs[:0], None
+        texts = self.texts(pairs)
+        if not len(rows := np.flatnonzero([bool(query and title) for query, title, *_ in texts])):
             return pairs[:0], None
         if not self.model.cascade.scale.same_as(self.grading.scale):
             raise AutorelError(
@@ -91,19 +113,23 @@ class JudgedRuns:
                 f"{self.model.cascade.scale}. Name another workdir=, list all grades with grades=[…], "
                 "or leave pairs unjudged with annotate=false."
             )
-        return pairs[known], self.model.grade(texts.take(known))
+        if known is None or not (useful := ~known.by_model & np.isin(query_of(known.pairs), query_of(pairs))).any():
+            return pairs[rows], self.model.grade(texts.take(rows))
+        known_texts = self.texts(known.pairs[useful], strict=False)
+        return pairs[rows], self.model.grade(texts.take(rows), known_texts, known.grades[useful])
 
-    def _fill(self) -> pa.Table | None:
-        if not self.model or not self._depth:
-            return None
-        wanted = self.unjudged(self._depth)
-        pairs, answers = self.ask(wanted)
+    def fill(self) -> None:
+        if not self.model or not self.depth:
+            return
+        wanted = self.unjudged(self.depth)
+        # A correction by whole queries needs the model's own errors, and labels= may hold its sample.
+        pairs, answers = self.ask(wanted, None if self.inputs.human else self.labels)
         if lacking := len(wanted) - len(pairs):
             self.notes.append(
                 f"{lacking:,} pairs stay unjudged because their text is missing. Give it with queries= and products=."
             )
         if answers is None:
-            return None
+            return
         grades = answers["grade"].to_numpy()
         self.labels = self.labels.plus(pairs, grades)
         self.notes.append(f"The cascade in {self.model.workdir.root} labelled {(grades >= 0).sum():,} pairs.")
@@ -112,15 +138,30 @@ class JudgedRuns:
         if self.model.cascade.generated:
             self.notes.append("That cascade learnt from the demo catalogue; its grades mean nothing for real products.")
         decoded = self.grading.scale.decode(grades)
-        return self.table(pairs, grade=decoded, confidence=answers["confidence"], stage=answers["stage"])
+        self.labelled = self.table(pairs, grade=decoded, confidence=answers["confidence"], stage=answers["stage"])
 
-    def _require_overlap(self, run: Run, source: InputTable) -> None:
+    def model_accuracy(self) -> float | None:
+        """The cascade's accuracy on its test pairs, if it is the only model that the labels come from."""
+        if not self.model:
+            return None
+        cascade, files = self.model.cascade, [each for each in self.inputs.labels if each.by_model.any()]
+        if not (files or self.labelled is not None) or not all(each.given_by([*cascade.names, VOTE_NAME]) for each in files):
+            return None
+        rows = self.model.workdir.held_out(cascade).of_split("test")
+        return float((cascade.routing.route(rows.probabilities).grade == rows.labels).mean()) if len(rows) else None
+
+    def require_overlap(self, any_run: bool = False) -> None:
         """A run that shares nothing with the labels has other ids, and its zeros would mean nothing."""
         if not len(self.labels):
             raise AutorelError("No pair has a grade. Give labels=, or the cascade their text: queries= and products=.")
-        if (self.labels.of(run.pairs) != UNJUDGED).any() or (find(self.labels.pairs, run.candidates) >= 0).any():
+        strangers = [
+            (run, source)
+            for run, source in zip(self.runs, self.inputs.runs, strict=True)
+            if len(run.pairs) and (find(self.labels.pairs, run.candidates) < 0).all()
+        ]
+        if not strangers or (any_run and len(strangers) < len(self.runs)):
             return
-        catalogue = self.catalogue
+        catalogue, (run, source) = self.catalogue, strangers[0]
         shares_queries = np.isin(query_of(run.pairs), self.labels.queries).any()
         names, half = (catalogue.products, product_of) if shares_queries else (catalogue.queries, query_of)
         fix = (

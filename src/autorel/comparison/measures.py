@@ -1,10 +1,12 @@
 """A run's measures for each query, by trec_eval's conventions."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from autorel.errors import AutorelError
 from autorel.qrels.catalogue import query_of
 from autorel.qrels.grading import Grading
 from autorel.qrels.judgements import UNJUDGED, Judgements, find
@@ -19,6 +21,31 @@ DIAGNOSES = (
     "better products not retrieved",
     "ranked too low",
 )
+MEASURES = ("ndcg", "ndcg_judged", "precision", "recall", "map", "mrr", "err")
+MAX_CUTOFF = 1_000_000
+ERR_TOP_GRADE = 4
+"""As in gdeval, which ir-measures runs, a grade of 4 satisfies 15 searchers in 16, whatever the labels' highest."""
+
+
+class Measure(NamedTuple):
+    name: str
+    k: int
+
+    @classmethod
+    def parse(cls, text: str, k: int) -> "Measure":
+        """From text such as ``recall@100``. Without a cut-off it takes ``k``."""
+        match = re.fullmatch(r"([a-z_]+)(?:@([1-9][0-9]{0,5}))?", text.strip().lower())
+        if not match or match[1] not in MEASURES:
+            raise AutorelError(f"measures= has {text!r}. Give any of {', '.join(MEASURES)}, as in recall@100.")
+        return cls(match[1], int(match[2] or k))
+
+    def __str__(self) -> str:
+        return f"{self.name}@{self.k}"
+
+    @property
+    def reach(self) -> int:
+        """How many of a query's results it may need."""
+        return MAX_CUTOFF if self.name == "ndcg_judged" else self.k
 
 
 @dataclass(frozen=True)
@@ -72,6 +99,31 @@ class RankingMetrics:
             judged=self._total(queries[judged]),
             irrelevant=self._total(queries[judged & (grades < self.grading.fair)]),
         )
+
+    def measure(self, run: Run, name: str) -> np.ndarray:
+        """One of the ``MEASURES`` for each query."""
+        if name == "ndcg_judged":
+            pairs = run.pairs[self.labels.of(run.pairs) != UNJUDGED]
+            return self.per_query(replace(run, pairs=pairs, ranks=indices_in_groups(query_of(pairs)))).ndcg
+        if name in ("ndcg", "precision", "mrr"):
+            return getattr(self.per_query(run), name)
+        pairs, ranks = run.top(self.k)
+        queries, grades = query_of(pairs), self.labels.of(pairs)
+        if name == "err":
+            return self._total(queries, self._stops(grades, ranks) / (ranks + 1))
+        good = grades >= self.grading.relevant
+        precisions = (indices_in_groups(queries[good]) + 1) / (ranks[good] + 1)
+        relevant = self._total(query_of(self.labels.pairs[self.labels.grades >= self.grading.relevant]))
+        return self._total(queries[good], precisions if name == "map" else None) / np.maximum(relevant, 1)
+
+    def _stops(self, grades: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+        """The chance that a searcher who reads from the top is first satisfied by each result, as ERR has it."""
+        numbers = Grading.of(self.grading.scale).gains
+        top = max(ERR_TOP_GRADE, numbers.max())
+        satisfied = np.append(2 ** (numbers - top) - 2.0**-top, 0)[grades]
+        goes_on = np.log(np.maximum(1 - satisfied, 1e-12))
+        before = np.cumsum(goes_on) - goes_on
+        return satisfied * np.exp(before - before[np.arange(len(ranks)) - ranks])
 
     def diagnose(self, run: Run, metrics: QueryMetrics) -> Diagnoses:
         pairs, grades = self.labels.pairs, self.labels.grades

@@ -1,5 +1,7 @@
 """The contents of ``metrics.json``. ``docs/rankers.md`` explains each key."""
 
+from datetime import date
+
 from msgspec import Struct
 
 from autorel.comparison.intervals import Interval
@@ -21,11 +23,13 @@ class RunMetrics(Struct, omit_defaults=True):
     interval: tuple[float, float] | None = None
     human_alone: Interval | None = None
     labels_saved: int | None = None
+    measures: dict[str, float] = {}
 
 
 class Difference(Struct, omit_defaults=True):
     outcome: Outcome
     verdict: str
+    decision: str
     won: int
     lost: int
     tied: int
@@ -36,11 +40,22 @@ class Difference(Struct, omit_defaults=True):
     corrected: Interval | None = None
     human_alone: Interval | None = None
     labels_saved: int | None = None
+    audit: Interval | None = None
+    advice: str | None = None
+    more_labels: int | None = None
+    more_dollars: float | None = None
+    measures: dict[str, Interval] = {}
 
 
-class HumanGrades(Struct):
+class HumanGrades(Struct, omit_defaults=True):
     queries: int
     labels: int
+    known: int | None = None
+
+
+class Gate(Struct):
+    fail_on: list[Outcome]
+    failed: list[str]
 
 
 class Metrics(Struct, omit_defaults=True):
@@ -56,4 +71,11 @@ class Metrics(Struct, omit_defaults=True):
     differences: dict[str, Difference]
     causes: dict[str, list[Slice]]
     notes: list[str]
+    date: date
+    basis: str
+    margin: float
+    dollars: float
     human: HumanGrades | None = None
+    model_accuracy: float | None = None
+    gate: Gate | None = None
+    fractional: bool = False

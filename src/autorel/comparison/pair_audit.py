@@ -11,12 +11,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autorel.comparison.expected_ndcg import Pool, expected_ndcg
+from autorel.comparison.expected_ndcg import DRAWS, Pool, expected_ndcg
 from autorel.comparison.grade_model import forecast_grades
 from autorel.comparison.intervals import UNSEEN_CHANGE, Interval, margin
 
 MIN_IMPORTANCE = 0.05
 """As a share of the mean. It leaves every pair a chance, whatever the model believes."""
+MIN_CHANCE = 1e-6
+JOINT_SHARE = 0.5
+DOUBT = 0.0
 
 
 def importances(pool: Pool) -> np.ndarray:
@@ -28,7 +31,7 @@ def importances(pool: Pool) -> np.ndarray:
         weight * expected_ndcg(pool, pool.known, forecast.probabilities[:, effect], ungraded)[1]
         for effect, weight in enumerate(weights)
     )
-    probabilities = (weights @ forecast.probabilities)[:, ungraded]
+    probabilities = (1 - DOUBT) * (weights @ forecast.probabilities)[:, ungraded] + DOUBT / len(pool.gains)
     leads = ndcg_if[1:] - ndcg_if[0] if len(ndcg_if) > 1 else ndcg_if
     deviations = np.sqrt(_variance(leads, probabilities).sum(0))
     return np.maximum(deviations / (deviations.mean() or 1), MIN_IMPORTANCE)
@@ -51,20 +54,36 @@ def chances(importance: np.ndarray, priorities: np.ndarray, graded: np.ndarray) 
 
 @dataclass(frozen=True)
 class AuditedMean:
-    """An estimate of a mean over queries. ``errors`` has the model's error on each audited pair, as it moves the mean.
+    """An estimate of a mean over queries, with what its variance is computed from.
 
-    ``expected`` has the squares that those errors were expected to have.
+    The three arrays after ``per_query`` have a value for each pair that had no grade before the audit.
+
+    Attributes
+    ----------
+    errors : array
+        How far the model's error on the pair moves the mean; 0 unless it was audited.
+    expected : array
+        The square that this was expected to have.
+    chances : array
+    unknown : float
+        The variance of the true mean, by the model, given the grades so far.
     """
 
     per_query: np.ndarray
     errors: np.ndarray
     expected: np.ndarray
     chances: np.ndarray
+    unknown: float
 
     def audit_variance(self, chances: np.ndarray) -> float:
-        """The variance if the audited pairs had these chances. A small audit can miss the rare, large errors."""
-        weights = (1 / chances - 1) / self.chances
-        return float(max(weights @ self.errors**2, weights @ self.expected))
+        """The variance if the pairs had these chances.
+
+        A small audit can miss the rare, large errors, so they are taken to be at least as large as expected. The
+        estimate corrects for each grade singly, and a share of ``unknown`` allows for how grades act together.
+        """
+        odds = 1 / chances - 1
+        left = self.expected @ (1 - chances) / (self.expected @ (1 - self.chances) or 1)
+        return float(max(odds @ (self.errors**2 / self.chances), odds @ self.expected) + JOINT_SHARE * self.unknown * left)
 
     @property
     def query_variance(self) -> float:
@@ -76,39 +95,44 @@ class AuditedMean:
     def interval(self, level: float, queries: bool = True, chances: np.ndarray | None = None) -> Interval:
         """With ``queries``, it covers the choice of queries as well as the audit."""
         variance = self.audit_variance(self.chances if chances is None else chances) + queries * self.query_variance
-        freedom = len(self.per_query) - 1
-        if (self.chances < 1).any():
-            freedom = min(freedom if queries else np.inf, (self.chances < 1).sum() - 1)
+        freedom = len(self.per_query) - 1 if queries else self.chances.sum() - 1
         return Interval.around(self.per_query.mean(), margin(np.sqrt(variance), freedom, level))
 
 
 class PairAudit:
-    """People's ``grades`` for the ``audited`` pairs of a pool, which had these ``chances`` of being graded."""
+    """``grades`` and ``chances`` go by the pool's ungraded pairs. A grade is -1 unless the pair was audited."""
 
-    def __init__(self, pool: Pool, audited: np.ndarray, grades: np.ndarray, chances: np.ndarray) -> None:
-        self._owners, self._grades, self._chances = pool.queries[audited], grades, chances
-        forecast = forecast_grades(pool.probabilities, _features(pool), pool.queries, audited, grades)
+    def __init__(self, pool: Pool, grades: np.ndarray, chances: np.ndarray) -> None:
+        ungraded, self._audited = np.flatnonzero(pool.known < 0), np.flatnonzero(grades >= 0)
+        self._owners, self._grades, self._chances = pool.queries[ungraded], grades, np.maximum(chances, MIN_CHANCE)
+        forecast = forecast_grades(pool.probabilities, _features(pool), pool.queries, ungraded[self._audited], grades[self._audited])
         known = pool.known.copy()
-        known[audited] = grades
-        by_effect = [expected_ndcg(pool, known, each, audited) for each in forecast.probabilities.swapaxes(0, 1)]
-        ndcg, ndcg_if = map(np.stack, zip(*by_effect, strict=True))
-        self._ndcg = np.einsum("erq,eq->rq", ndcg, forecast.posterior)
+        known[ungraded] = grades
         # A pair's error is measured against a forecast that did not see its grade.
-        self._ndcg_if = np.einsum("ergp,ep->rgp", ndcg_if, forecast.held_out)
-        self._forecast = np.einsum("gep,ep->gp", forecast.probabilities[:, :, audited], forecast.held_out)
+        weights = forecast.posterior[:, self._owners]
+        weights[:, self._audited] = forecast.held_out
+        draws, self._ndcg_if = [], np.zeros((len(pool.discounts), len(pool.gains), len(ungraded)))
+        for effect, weight in enumerate(weights):
+            ndcg, ndcg_if = expected_ndcg(pool, known, forecast.probabilities[:, effect], ungraded)
+            draws.append(ndcg)
+            self._ndcg_if += weight * ndcg_if
+        self._ndcg, self._draw_weights = np.concatenate(draws, axis=1), np.repeat(forecast.posterior / DRAWS, DRAWS, 0)
+        self._forecast = (forecast.probabilities[:, :, ungraded] * weights).sum(1)
 
     def mean(self, run: int, against: int | None = None) -> AuditedMean:
         """A run's NDCG, or its lead over another."""
-        value, value_if = (each[run] - (0 if against is None else each[against]) for each in (self._ndcg, self._ndcg_if))
+        draws, value_if = (each[run] - (0 if against is None else each[against]) for each in (self._ndcg, self._ndcg_if))
+        value, count = (draws * self._draw_weights).sum(0), draws.shape[1]
         errors = value_if[self._grades, np.arange(len(self._grades))] - (value_if * self._forecast).sum(0)
+        errors[self._grades < 0] = 0
         # The expected NDCG already counts each audited grade once.
-        per_query = value + np.bincount(self._owners, errors * (1 / self._chances - 1), len(value))
-        expected = _variance(value_if, self._forecast) / len(value) ** 2
-        return AuditedMean(per_query, errors / len(value), expected, self._chances)
+        per_query = value + np.bincount(self._owners, errors * (1 / self._chances - 1), count)
+        expected, unknown = _variance(value_if, self._forecast), _variance(draws, self._draw_weights).sum()
+        return AuditedMean(per_query, errors / count, expected / count**2, self._chances, unknown / count**2)
 
 
 def _variance(values: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
-    """The variance over the grades, which are the last axis but one."""
+    """The variance along the last axis but one."""
     return ((values - (values * probabilities).sum(-2, keepdims=True)) ** 2 * probabilities).sum(-2)
 
 

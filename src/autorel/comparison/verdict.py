@@ -5,7 +5,6 @@ from typing import Literal, NamedTuple
 from autorel.comparison.intervals import Interval
 from autorel.stats import ROUNDING
 
-MAX_UNJUDGED = 0.05
 MAX_MODEL_SHARE_GAP = 0.05
 Outcome = Literal["better", "worse", "same", "unclear", "withheld"]
 
@@ -15,15 +14,15 @@ class Verdict(NamedTuple):
     words: str
 
 
-def too_many_unjudged(judged: dict[str, float], k: int) -> Verdict | None:
+def too_many_unjudged(judged: dict[str, float], k: int, limit: float) -> Verdict | None:
     """Unjudged results count as worthless, which punishes the ranker that finds new products."""
     name = min(judged, key=lambda name: judged[name])
-    if 1 - judged[name] <= MAX_UNJUDGED + ROUNDING:
+    if 1 - judged[name] <= limit + ROUNDING:
         return None
     return Verdict(
         "withheld",
-        f"No verdict: {1 - judged[name]:.1%} of the top {k} of {name} is unjudged, and the limit is "
-        f"{MAX_UNJUDGED:.0%}. Label the pairs in unjudged.parquet, or give a cascade their text.",
+        f"No verdict: {1 - judged[name]:.1%} of the top {k} of {name} is unjudged, and the limit is {100 * limit:g}%. "
+        "Audit a sample with review pick=decisive, label the pairs in unjudged.parquet, or give a cascade their text.",
     )
 
 
@@ -35,18 +34,27 @@ def unevenly_graded(model_shares: dict[str, float], k: int) -> Verdict | None:
     return Verdict(
         "withheld",
         f"No verdict: a model graded {high:.1%} of the top {k} of {more} and {low:.1%} of that of {fewer}, so its "
-        "bias could pass for a difference. Have people grade the rest, or audit random queries and give human=.",
+        "bias could pass for a difference. Audit a sample with review pick=decisive, and give it as human=.",
     )
 
 
-def verdict(run: str, baseline: str, lead: Interval, k: int, level: float, corrected: bool, alike: bool) -> Verdict:
-    """``alike`` says that the two score the same on every query."""
-    if alike and lead.value == 0:
-        return Verdict("same", f"{run} and {baseline} have the same NDCG@{k} on every query.")
-    basis = "corrected by people's labels" if corrected else "by the labels as they are"
-    evidence = f"NDCG@{k} {lead.value:+.4f} ({100 * level:g}% interval {lead.low:+.4f} to {lead.high:+.4f}), {basis}"
+def outcome_of(lead: Interval, margin: float) -> Outcome:
+    """``margin`` is a loss that does not matter: ``same`` means that any larger one is ruled out."""
     if lead.low > 0:
-        return Verdict("better", f"{run} is better than {baseline}: {evidence}.")
+        return "better"
+    if lead.low > -margin:
+        return "same"
+    return "worse" if lead.high < 0 and lead.value < -margin else "unclear"
+
+
+def verdict(run: str, baseline: str, lead: Interval, margin: float, evidence: str) -> Verdict:
+    claims = {
+        "better": f"{run} is better than {baseline}",
+        "same": f"{run} is within the margin of {margin:g} of {baseline}, or above it",
+        "worse": f"{run} is worse than {baseline}",
+        "unclear": f"No clear difference between {run} and {baseline}",
+    }
     if lead.high < 0:
-        return Verdict("worse", f"{run} is worse than {baseline}: {evidence}.")
-    return Verdict("unclear", f"No clear difference between {run} and {baseline}: {evidence}.")
+        claims["unclear"] = f"{run} is below {baseline}, perhaps by more than the margin of {margin:g}"
+    outcome = outcome_of(lead, margin)
+    return Verdict(outcome, f"{claims[outcome]}: {evidence}.")

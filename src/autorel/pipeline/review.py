@@ -10,6 +10,7 @@ from autorel.data.grades import Scale
 from autorel.data.pairs import IDS
 from autorel.errors import AutorelError
 from autorel.pipeline.command import Result, command
+from autorel.pipeline.decisive import decisive_queue
 from autorel.pipeline.project import Project
 from autorel.queues.audit import findings, queue_info
 from autorel.queues.grade_store import grades_path, judged_pairs, stated_splits, store_grades
@@ -24,6 +25,10 @@ from autorel.tables.text import as_text, query_groups
 from autorel.tables.writing import output_format
 
 PAIRS, QUERIES = 200, 50
+DECISIVE_KEYS = [
+    *("runs", "labels", "human", "queries", "products", "gains", "score", "rank", "k", "depth", "budget", "price"),
+    *("annotate", "device", "workers", "max_dollars"),
+]
 
 
 @command(ReviewSettings)
@@ -39,8 +44,14 @@ def review(settings: ReviewSettings) -> Result:
     Examples
     --------
     >>> autorel.review(graded, output="queue.csv")
+    >>> autorel.review(pick="decisive", runs={"old": old, "new": new}, labels=labels, output="queue.csv")
     >>> autorel.review(filled="queue.csv")
     """
+    settings.refuse(["relevant"], "in review")
+    if settings.pick == "decisive" and settings.filled is None:
+        settings.refuse(["input", "rater"], "with pick=decisive")
+        return _send(Project(settings))
+    settings.refuse(DECISIVE_KEYS, "without pick=decisive" if settings.filled is None else "with filled=")
     settings.refuse(["columns.label"], f"in review, which takes people's grades in a column {LABEL!r}")
     if settings.filled is not None:
         settings.refuse(["input", "output", "pick", "size", "seed", "columns", "grades", "verbatim"], "with filled=")
@@ -54,23 +65,11 @@ def review(settings: ReviewSettings) -> Result:
 def _send(project: Project[ReviewSettings]) -> Result:
     settings, home = project.settings, project.home
     output, pick = settings.require("output", "queue.csv"), settings.pick
-    size = settings.size or (QUERIES if pick == "queries" else PAIRS)
     require_new(output)
     guard = not settings.verbatim
     if output_format(output) not in ("csv", "tsv"):
         settings.refuse(["verbatim"], "outside CSV and TSV files")
-    files, info = find_files(settings.input, "input"), _queue_info(project, pick)
-    picker = Picker(pick, size, settings.seed % 2**32, Scale(tuple(info.grades)), project.state.columns)
-    picker.named = [role for role in vars(picker.columns) if f"columns.{role}" in settings.given]
-    if pick == "uncertain":
-        picker.judged, picker.splits = judged_pairs(home), stated_splits(home)
-    elif pick == "queries":
-        picker.trained = home.trained_queries(home.cascade())
-    rows = picker.choose(files, _encoding(settings, files))
-    queue = Queue(structs.replace(info, pick=UNJUDGED) if pick == "uncertain" and not picker.graded_ else info, rows)
-    for role in IDS:
-        if (key := f"columns.{role}") in settings.given and role not in queue.rows.column_names:
-            raise AutorelError(f"{key}={settings.given[key]} would have no effect, as the input has no such ids.")
+    queue, size = decisive_queue(project) if pick == "decisive" else _picked_queue(project)
     queue.save(home)
     if guarded := write_queue(queue, output, guard):
         say(f"Guarded {guarded:,} cells that a spreadsheet would run. verbatim=true leaves them as they are.")
@@ -80,21 +79,43 @@ def _send(project: Project[ReviewSettings]) -> Result:
         "uncertain": "pairs of training queries, the least confident first,",
         UNJUDGED: "unjudged pairs",
         "random": "random pairs",
+        "decisive": "decisive pairs",
         "queries": f"pairs of {queries:,} random queries that no stage trained on",
     }
     short = (queries if pick == "queries" else queue.rows["weight"].to_numpy().sum()) < size
-    lines = [
-        f"Wrote {len(queue.rows):,} {which[queue.info.pick]} to {output}."
-        + (" The input has no more." if short else "")
-    ]
+    lines = [f"Wrote {len(queue.rows):,} {which[queue.info.pick]} to {output}." + " The input has no more." * bool(short)]
     workdir = f" workdir={as_typed(settings.workdir)}" if settings.sets("workdir") else ""
     if config := config_of(output):
         lines.append(f"Import it into a Label Studio project whose labelling config is {config}, and export JSON.")
     else:
         lines.append(f"People put one of {queue.scale} in the column {LABEL!r}.")
-    lines.append(f"Then: autorel review filled={'export.json' if config else as_typed(output)}{workdir}")
+    if pick == "decisive":
+        lines.append("They should work from the top: any first part of the queue is a valid audit.")
+    if pick == "decisive" and not config:
+        lines.append(f"Then give compare the same runs and labels, and human={as_typed(output)}{workdir}")
+    else:
+        lines.append(f"Then: autorel review filled={'export.json' if config else as_typed(output)}{workdir}")
     blank = queue.texts.append_column(LABEL, pa.nulls(len(queue.rows), pa.string()))
     return Result({"pairs": len(blank), "queries": int(queries)}, "\n".join(lines), tables={"queue": blank})
+
+
+def _picked_queue(project: Project[ReviewSettings]) -> tuple[Queue, int]:
+    """A queue from the rows of ``input``, and the number of pairs or queries that were asked for."""
+    settings, home, pick = project.settings, project.home, project.settings.pick
+    size = settings.size or (QUERIES if pick == "queries" else PAIRS)
+    files, info = find_files(settings.input, "input"), _queue_info(project, pick)
+    picker = Picker(pick, size, settings.seed % 2**32, Scale(tuple(info.grades)), project.state.columns)
+    picker.named = [role for role in vars(picker.columns) if f"columns.{role}" in settings.given]
+    if pick == "uncertain":
+        picker.judged, picker.splits = judged_pairs(home), stated_splits(home)
+    elif pick == "queries":
+        picker.trained = home.trained_queries(home.cascade())
+    rows = picker.choose(files, _encoding(settings, files))
+    for role in IDS:
+        if (key := f"columns.{role}") in settings.given and role not in rows.column_names:
+            raise AutorelError(f"{key}={settings.given[key]} would have no effect, as the input has no such ids.")
+    unjudged = pick == "uncertain" and not picker.graded_
+    return Queue(structs.replace(info, pick=UNJUDGED) if unjudged else info, rows), size
 
 
 def _queue_info(project: Project[ReviewSettings], pick: Pick) -> QueueInfo:
@@ -117,7 +138,7 @@ def _receive(project: Project[ReviewSettings]) -> Result:
     for graded in read_responses(files, home, project.state.ignore, encoding, rater):
         lines += findings(store_grades(home, graded), in_use)
         stored.append(path := str(grades_path(home, graded.queue)))
-        if graded.queue.info.pick == "queries":
+        if graded.queue.info.pick in ("queries", "decisive"):
             lines.append(f"To correct a comparison with them, give compare human={as_typed(path)}")
         elif graded.queue.info.pick == UNJUDGED:
             lines.append(f"To compare with them, add {as_typed(path)} to compare's labels=.")

@@ -63,6 +63,8 @@ def findings(graded: GradedQueue, cascade: str | None) -> list[str]:
     counted = np.repeat(rows, weights[rows])
     if info.pick == UNJUDGED:
         return ["The grades count in the next fit."]
+    if info.pick == "decisive":
+        return ["The grades of training queries count in the next fit."]
     if info.pick == "uncertain":
         return [
             f"People changed {(~right[counted]).sum():,} of the model's {len(counted):,} grades. These pairs were "

@@ -127,7 +127,7 @@ def _keys(table: pa.Table) -> list[bytes]:
 
 
 def with_reviewed(labelled: Labelled, workdir: Workdir) -> Labelled:
-    """Add people's grades from review. Audited pairs take their query's split, and uncertain picks may only train.
+    """Add people's grades from review. Random picks take their query's split, and uncertain or decisive ones train.
 
     Those were picked for being hard, so among held-out rows they would bias the calibration and the report.
     """
@@ -138,10 +138,10 @@ def with_reviewed(labelled: Labelled, workdir: Workdir) -> Labelled:
     queries, titles = ([queue.rows[name][row].as_py() for queue, row, _ in given] for name in ("query", "title"))
     splits, labelled = labelled.splits_of(queries), labelled.overruled_on(queries, titles)
     keys, own = list(map(pair_key, queries, titles)), set(_keys(labelled.table))
-    hard = np.array([queue.info.pick == "uncertain" for queue, _, _ in given])
+    hard = np.array([queue.info.pick in ("uncertain", "decisive") for queue, _, _ in given])
     unused = {
         "are in the data already": np.array([key in own for key in keys]),
-        "were picked as uncertain and have held-out queries": hard & (splits != TRAIN),
+        "were picked as uncertain or decisive and have held-out queries": hard & (splits != TRAIN),
         "have no title": np.array([not title for title in titles]),
     }
     usable = ~np.any([*unused.values()], axis=0)
@@ -156,12 +156,18 @@ def with_reviewed(labelled: Labelled, workdir: Workdir) -> Labelled:
     return replace(labelled, table=pa.concat_tables([labelled.table, added], promote_options="permissive"))
 
 
-def _graded_queues(workdir: Workdir, labelled: Labelled) -> Iterator[GradedQueue]:
+def reviewed_queues(workdir: Workdir) -> Iterator[Queue]:
+    """The queues whose grades have been taken back."""
     for path in sorted(workdir.reviewed.glob("*.parquet")):
         queue = load_queue(workdir, path.stem)
         if queue is None:
             raise documents.damaged(path, f"its queue is not in {workdir.queues}")
+        yield queue
+
+
+def _graded_queues(workdir: Workdir, labelled: Labelled) -> Iterator[GradedQueue]:
+    for queue in reviewed_queues(workdir):
         if queue.scale.same_as(labelled.scale):
             yield stored(workdir, queue)
         else:
-            say(f"Left out {path}, which is graded {queue.scale}.")
+            say(f"Left out {grades_path(workdir, queue)}, which is graded {queue.scale}.")

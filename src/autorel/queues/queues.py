@@ -15,7 +15,7 @@ from autorel.store import documents
 from autorel.store.workdir import Workdir
 from autorel.tables.cells import texts
 from autorel.tables.columns import find_column
-from autorel.tables.text import fold
+from autorel.tables.text import clean, fold
 from autorel.tables.writing import write_table
 
 ID, LABEL = "review_id", "label"
@@ -23,19 +23,23 @@ ID_FORM = re.compile(r"(r[0-9a-f]{10})-[0-9]+")
 """It opens with a letter, so that no spreadsheet takes it for a number or a date."""
 TEXTS = ("query_id", "product_id", "query", "title")
 
-Pick = Literal["uncertain", "random", "queries"]
+Pick = Literal["uncertain", "random", "queries", "decisive"]
 UNJUDGED: Final = "unjudged"
 """The stored pick when no model had graded the input, so that the pairs are a random sample and not the hardest."""
 
 
-class QueueInfo(msgspec.Struct):
-    """How a queue was picked, and from which cascade. An audit tests the accuracy ``goal``, which ``basis`` names."""
+class QueueInfo(msgspec.Struct, omit_defaults=True):
+    """How a queue was picked, and from which cascade. An audit tests the accuracy ``goal``, which ``basis`` names.
+
+    A queue of decisive pairs names its ``plan``. Defaults are not written, since a queue's name is a hash of this.
+    """
 
     pick: Pick | Literal["unjudged"]
     grades: list[str]
     cascade: str
     goal: float
     basis: str
+    plan: str = ""
 
 
 @dataclass(frozen=True)
@@ -109,9 +113,29 @@ class QueueIndex:
         )
 
 
-def restored(table: pa.Table, workdir: Workdir) -> pa.Table:
+def refuse_slipped_ids(table: pa.Table, index: QueueIndex, source: str) -> None:
+    """Refuse a file in which an id stands beside another row's title, as after sorting only some columns."""
+    ids, titles = find_column(table, ID), find_column(table, "title")
+    if ids is None or titles is None:
+        return
+    known: dict[str, set[str]] = {}
+    for id, title in zip(texts(ids), map(clean, texts(titles)), strict=True):
+        # A title with no letters may be what a spreadsheet made of its own, as 7 is of 007.
+        if (origin := index.find(id)) and any(map(str.isalpha, title)):
+            queue, row = origin
+            if queue.name not in known:
+                known[queue.name] = set(queue.rows["title"].to_pylist())
+            if title in known[queue.name] and title.casefold() != queue.rows["title"][row].as_py().casefold():
+                raise AutorelError(
+                    f"{source}: the {ID} {id} stands beside another row's title, so some columns were sorted "
+                    "without the rest. Undo the sort, and sort whole rows."
+                )
+
+
+def restored(table: pa.Table, workdir: Workdir, source: str = "A filled queue") -> pa.Table:
     """A filled queue with its ids and text as they were before any spreadsheet. Other tables stay as they are."""
     ids, index = find_column(table, ID), QueueIndex(workdir)
+    refuse_slipped_ids(table, index, source)
     origins = [] if ids is None else [index.find(id) for id in texts(ids)]
     for column, name in enumerate(map(fold, table.column_names)):
         if name in TEXTS and any(origins):

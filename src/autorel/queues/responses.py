@@ -8,20 +8,18 @@ from pathlib import PurePosixPath
 from statistics import median_low
 
 import numpy as np
-import pyarrow as pa
 
 from autorel.console import say
 from autorel.data.grades import parse_label
 from autorel.errors import AutorelError
 from autorel.queues.label_studio import exported_labels
-from autorel.queues.queues import ID, LABEL, Queue, QueueIndex
+from autorel.queues.queues import ID, LABEL, Queue, QueueIndex, refuse_slipped_ids
 from autorel.store.workdir import Workdir
 from autorel.tables.cells import texts
 from autorel.tables.columns import find_column
 from autorel.tables.files import File
 from autorel.tables.reading import concatenate, read_batches
 from autorel.tables.records import json_records
-from autorel.tables.text import clean
 
 
 @dataclass
@@ -97,23 +95,5 @@ def _labels(file: File, encoding: str, index: QueueIndex) -> list[tuple[str, str
             return list(exported_labels(records, file.name))
     table = concatenate(list(read_batches(file, [{ID: ""}, {LABEL: ""}], encoding)))
     ids = texts(find_column(table, ID))
-    _refuse_slipped_ids(table, ids, index, file.name)
+    refuse_slipped_ids(table, index, file.name)
     return [(id, label, "") for id, label in zip(ids, texts(find_column(table, LABEL)), strict=True)]
-
-
-def _refuse_slipped_ids(table: pa.Table, ids: list[str], index: QueueIndex, source: str) -> None:
-    """Refuse a file in which an id stands beside another row's title, as after sorting only some columns."""
-    if (titles := find_column(table, "title")) is None:
-        return
-    known: dict[str, set[str]] = {}
-    for id, title in zip(ids, map(clean, texts(titles)), strict=True):
-        # A title with no letters may be what a spreadsheet made of its own, as 7 is of 007.
-        if (origin := index.find(id)) and any(map(str.isalpha, title)):
-            queue, row = origin
-            if queue.name not in known:
-                known[queue.name] = set(queue.rows["title"].to_pylist())
-            if title in known[queue.name] and title.casefold() != queue.rows["title"][row].as_py().casefold():
-                raise AutorelError(
-                    f"{source}: the {ID} {id} stands beside another row's title, so some columns were sorted "
-                    "without the rest. Undo the sort, and sort whole rows."
-                )

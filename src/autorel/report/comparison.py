@@ -1,5 +1,6 @@
 """A comparison as a page, and as text for the terminal."""
 
+import re
 from collections.abc import Mapping
 
 import pyarrow as pa
@@ -7,8 +8,9 @@ import pyarrow.compute as pc
 
 from autorel.comparison.comparison import Comparison
 from autorel.comparison.examples import examples
+from autorel.comparison.folder import SUMMARY_MARK
 from autorel.comparison.measures import BAD_NDCG
-from autorel.comparison.metrics import Difference, Metrics, RunMetrics
+from autorel.comparison.metrics import Difference, HumanGrades, Metrics, RunMetrics
 from autorel.comparison.tables import TOP_POSITIONS
 from autorel.console import format_table
 from autorel.report.html import render
@@ -22,8 +24,10 @@ def comparison_page(comparison: Comparison, metrics: Metrics, irrelevant: pa.Tab
         "comparison.html",
         comparison=comparison,
         metrics=metrics,
+        headline=_headline(metrics),
+        dated=_dated(metrics),
+        remarks=_remarks(metrics),
         conventions=_conventions(metrics),
-        savings=_savings(metrics),
         lost={run.name: examples(comparison, run, -1) for run in runs},
         won={run.name: examples(comparison, run, 1) for run in runs},
         irrelevant={run.name: irrelevant.filter(pc.field("run") == run.name) for run in runs},
@@ -33,37 +37,91 @@ def comparison_page(comparison: Comparison, metrics: Metrics, irrelevant: pa.Tab
 
 
 def summary(metrics: Metrics) -> str:
-    header = ["", *(f"{name}@{metrics.k}" for name in ("NDCG", "P", "MRR")), "irrelevant", "judged", "by a model"]
+    lines = [*metrics.notes, format_table(*_table(metrics)), _conventions(metrics), *metrics.verdicts, metrics.basis]
+    return "\n".join([*lines, *_remarks(metrics), *_causes(metrics)])
+
+
+def markdown(metrics: Metrics) -> str:
+    """A summary for a pull request."""
+    header, rows = _table(metrics)
+    table = [f"| {' | '.join(map(_escaped, row))} |" for row in (header, *rows)]
+    table.insert(1, "| --- |" + " --: |" * (len(header) - 1))
+    details = [*_causes(metrics), *metrics.notes, _conventions(metrics)]
+    blocks = [
+        f"{SUMMARY_MARK}\n## {_escaped(_headline(metrics))}",
+        *map(_escaped, [_dated(metrics), *metrics.verdicts * bool(metrics.differences), *_remarks(metrics)]),
+        "\n".join(table),
+        "\n".join(f"- {_escaped(line)}" for line in details),
+    ]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _escaped(text: str) -> str:
+    """Users' text as plain text. A zero-width space stops GitHub from linking a mention, an issue or an address."""
+    text = re.sub(r"(@(?![0-9]+\b)|#|:(?=//)|(?i:www)(?=\.))", "\\1\u200b", " ".join(text.split()))
+    return re.sub(r"[\\`*_\[\]<>|&~$#]|^[-+]", r"\\\g<0>", text)
+
+
+def _headline(metrics: Metrics) -> str:
+    return " ".join(each.decision for each in metrics.differences.values()) or metrics.verdicts[0]
+
+
+def _dated(metrics: Metrics) -> str:
+    return f"{metrics.date.day} {metrics.date:%B %Y}. {metrics.basis}"
+
+
+def _table(metrics: Metrics) -> tuple[list[str], list[list[str]]]:
+    first = metrics.runs[metrics.baseline]
+    header = ["", *["corrected NDCG"] * bool(metrics.human), *(f"{name}@{metrics.k}" for name in ("NDCG", "P", "MRR"))]
     rows = []
     for name, run in metrics.runs.items():
-        rows.append([name, *(f"{value:.4f}" for value in (run.ndcg, run.precision, run.mrr))])
-        rows[-1] += [f"{share:.1%}" for share in (run.irrelevant, run.judged, run.model_share)]
-        if run.interval:
-            rows[-1].append(f"{run.corrected:.4f} ({run.interval[0]:.4f} to {run.interval[1]:.4f})")
-    table = format_table([*header, "corrected NDCG"] if metrics.human else header, rows)
+        corrected = [f"{run.corrected:.4f} ({run.interval[0]:.4f} to {run.interval[1]:.4f})"] if run.interval else []
+        means = [f"{value:.4f}" for value in (run.ndcg, run.precision, run.mrr, *run.measures.values())]
+        rows.append([name, *corrected, *means, *(f"{each:.1%}" for each in (run.irrelevant, run.judged, run.model_share))])
+    return [*header, *first.measures, "irrelevant", "judged", "by a model"], rows
+
+
+def _remarks(metrics: Metrics) -> list[str]:
+    """What would settle the comparison, how the gate went, and what was saved and spent."""
+    lines = []
+    for name, each in metrics.differences.items():
+        prefix = f"{name}: " if len(metrics.differences) > 1 else ""
+        if each.audit and each.outcome != "withheld":
+            low, high = each.audit.low, each.audit.high
+            lines.append(f"{prefix}For these very queries, the difference is between {low:+.4f} and {high:+.4f}.")
+        if each.advice:
+            lines.append(prefix + each.advice)
+    if metrics.gate:
+        failures = ", ".join(f"{name} is {metrics.differences[name].outcome}" for name in metrics.gate.failed)
+        lines.append(f"The gate fails: the outcome for {failures}." if failures else "The gate passes.")
+    if metrics.human and metrics.human.known is None:
+        lines.append(_savings(metrics, metrics.human))
+    if metrics.dollars:
+        lines.append(f"Paid stages cost ${metrics.dollars:.4g}.")
+    return lines
+
+
+def _causes(metrics: Metrics) -> list[str]:
     against = "" if metrics.differences else " against the ideal ranking"
-    causes = [
-        f"Cause in {name}: {cause.column} = {cause.value}, {cause.change:+.4f}{against} on {cause.queries:,} queries."
+    return [
+        f"Cause in {name}: {cause.column} = {cause.value[:80]}, {cause.change:+.4f}{against} on {cause.queries:,} queries."
         for name, found in metrics.causes.items()
         for cause in found[:SHOWN_CAUSES]
     ]
-    lines = [*metrics.notes, table, _conventions(metrics), *metrics.verdicts, _savings(metrics), *causes]
-    return "\n".join(filter(None, lines))
 
 
 def _conventions(metrics: Metrics) -> str:
     gains = ", ".join(f"{grade} = {gain:g}" for grade, gain in zip(metrics.grades, metrics.gains, strict=True))
+    gains = "the labels' own numbers" if metrics.fractional else gains
     return f"{metrics.queries:,} labelled queries. Gains: {gains}. Relevant from {metrics.relevant} up."
 
 
-def _savings(metrics: Metrics) -> str:
+def _savings(metrics: Metrics, human: HumanGrades) -> str:
     """How many of people's labels the model saved on the differences, or on a lone run's NDCG."""
-    if not metrics.human:
-        return ""
     corrected: Mapping[str, Difference | RunMetrics] = metrics.differences or metrics.runs
     saved = sorted({each.labels_saved for each in corrected.values() if each.labels_saved is not None})
     what = "difference" if metrics.differences else "NDCG"
-    given = f"People gave {metrics.human.labels:,} labels for {metrics.human.queries:,} queries."
+    given = f"People gave {human.labels:,} labels for {human.queries:,} queries."
     if not saved[-1]:
         return f"{given} The model's labels saved none: people's alone give as narrow an interval for the {what}."
     count = f"{saved[0]:,}" + (f" to {saved[-1]:,}" if len(saved) > 1 else "")

@@ -3,15 +3,17 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Literal
 
-from autorel.bounds import Count
-from autorel.settings.base import Location, Tables, TableSettings, Verbatim
+from autorel.bounds import Amount, Count
+from autorel.settings.base import Location, Tables, Verbatim
+from autorel.settings.compare import RunSettings
 
 
 @dataclass(frozen=True)
-class ReviewSettings(TableSettings):
+class ReviewSettings(RunSettings):
     """Write a queue of pairs for people to grade, or take their grades back.
 
     autorel review input=graded.parquet output=queue.csv
+    autorel review pick=decisive runs=[old.run,new.run] labels=people.csv output=queue.csv
     autorel review filled=queue.csv
     """
 
@@ -20,10 +22,12 @@ class ReviewSettings(TableSettings):
     _: KW_ONLY
     output: Annotated[Location | None, "The queue: a table, or .json for Label Studio. It is never overwritten."] = None
     pick: Annotated[
-        Literal["uncertain", "random", "queries"],
-        "`uncertain` pairs to train on, `random` ones to audit the accuracy, or whole `queries` for `compare human=`.",
+        Literal["uncertain", "random", "queries", "decisive"],
+        "`uncertain` pairs to train on, `random` ones to audit the accuracy, or, for `compare human=`, the "
+        "`decisive` pairs of `runs` or whole `queries`.",
     ] = "uncertain"
-    size: Annotated[Count | None, "How many to pick: by default 200 pairs, or 50 queries."] = None
+    size: Annotated[Count | None, "How many to pick: by default 200 pairs, 300 decisive ones, or 50 queries."] = None
+    budget: Annotated[Amount | None, "With `pick=decisive`, the most to spend on people's grades, in dollars."] = None
     seed: Annotated[int, "Another seed draws another sample."] = 0
     verbatim: Verbatim = False
     filled: Annotated[Tables, "Queues with their `label` column filled in, or Label Studio's JSON exports."] = None

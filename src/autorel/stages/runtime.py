@@ -46,6 +46,11 @@ class Runtime:
         payer, cap = (stage, own_cap) if self.max_dollars is None else ("", self.max_dollars)
         return self._budgets.setdefault(payer, Budget(cap))
 
+    @property
+    def spent(self) -> float:
+        """What the paid stages that it opened have cost, in dollars."""
+        return sum(budget.spent for budget in self._budgets.values())
+
     def prepare(self, stage: Stage) -> Serving:
         return kind_of(stage).prepare(stage, self)
 
