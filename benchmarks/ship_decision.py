@@ -8,7 +8,7 @@ that it asks for.
 """
 
 import argparse
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import cycle, islice, product
 from pathlib import Path
@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from real_rankers import ranked_pairs
+from scipy.interpolate import make_interp_spline
 
 from autorel.comparison.expected_ndcg import Pool
 from autorel.comparison.intervals import prediction_powered
@@ -27,7 +28,7 @@ from autorel.tables.text import clean, pair_key
 K, LEVEL = 10, 0.9
 BUDGETS = (0.1, 0.2, 0.4)
 RANKERS = [("bm25", "dense"), ("bm25", "backbone"), ("dense", "backbone"), ("bm25", "random")]
-"""The old ranker and the new one. Of the first three pairs, the worse by people's grades is the new one."""
+"""Of each pair, the worse by people's grades is taken as the new ranker, so that a wrong "better" is possible."""
 JOBS = {
     "first": "people have graded nothing, and the pool is both top 10s",
     "weekly": "people have graded the old top 10",
@@ -50,17 +51,22 @@ class Case:
         return importances(self.pool)
 
     @cached_property
-    def leads(self) -> np.ndarray:
-        return self.leads_by(self.truth)
+    def ndcg(self) -> np.ndarray:
+        return self.ndcg_by(self.truth)
 
-    def leads_by(self, grades: np.ndarray) -> np.ndarray:
-        """Each query's NDCG difference, computed plainly."""
-        gains, leads = self.pool.gains[grades], []
+    @property
+    def leads(self) -> np.ndarray:
+        return self.ndcg[1] - self.ndcg[0]
+
+    def ndcg_by(self, grades: np.ndarray) -> np.ndarray:
+        """A (runs, queries) array, computed plainly."""
+        gains, ndcg = self.pool.gains[grades], []
         for rows in np.split(np.arange(len(gains)), np.flatnonzero(np.diff(self.pool.queries)) + 1):
             best = np.sort(gains[rows])[::-1][:K]
-            old, new = self.pool.discounts[:, rows] @ gains[rows]
-            leads.append((new - old) / (best @ (1 / np.log2(np.arange(len(best)) + 2)) or 1))
-        return np.array(leads)
+            ndcg.append(
+                self.pool.discounts[:, rows] @ gains[rows] / (best @ (1 / np.log2(np.arange(len(best)) + 2)) or 1)
+            )
+        return np.transpose(ndcg)
 
     def audit(self, budget: float, seed: int, blank: float = 0) -> PairAudit:
         """``blank`` is the share of the queue's rows that people skip."""
@@ -76,7 +82,10 @@ def load(data: Path, scores: Path, cache: Path) -> tuple[pd.DataFrame, np.ndarra
     pairs, scored = ranked_pairs(data, cache).sort_values("query_id", kind="stable"), pd.read_parquet(scores)
     labels = pairs["label"].astype(str).tolist()
     pairs["grade"] = infer_scale(labels, str(data)).encode(labels, str(data))
-    keys = [[pair_key(clean(q), clean(t)) for q, t in zip(each["query"], each["title"], strict=True)] for each in (scored, pairs)]
+    keys = [
+        [pair_key(clean(q), clean(t)) for q, t in zip(each["query"], each["title"], strict=True)]
+        for each in (scored, pairs)
+    ]
     rows = {key: row for row, key in enumerate(keys[0])}
     return pairs, scored.filter(like="minilm.p").to_numpy(float)[[rows[key] for key in keys[1]]]
 
@@ -91,13 +100,15 @@ def case(pairs: pd.DataFrame, probabilities: np.ndarray, gains: np.ndarray, name
     kept = discounts.any(0) | (job == "deep")
     known = np.where((discounts[0] > 0) & (job == "weekly"), truth, -1)
     queries = pd.factorize(pairs["query_id"])[0]
-    return Case(Pool(queries[kept], discounts[:, kept], known[kept], probabilities[kept], gains, K), truth[kept], names[1])
+    return Case(
+        Pool(queries[kept], discounts[:, kept], known[kept], probabilities[kept], gains, K), truth[kept], names[1]
+    )
 
 
 def whole_queries(case: Case, share: float, draws: int) -> float:
     """The mean squared error when people grade the holes of a share of the queries, as with pick=queries."""
     pool, rng = case.pool, np.random.default_rng(0)
-    model = case.leads_by(np.where(pool.known < 0, pool.probabilities.argmax(1), pool.known))
+    model = np.diff(case.ndcg_by(np.where(pool.known < 0, pool.probabilities.argmax(1), pool.known)), axis=0)[0]
     with_holes, errors = np.unique(pool.queries[case.ungraded]), []
     for _ in range(draws):
         sample, others = np.split(rng.permutation(with_holes), [round(share * len(with_holes))])
@@ -110,20 +121,32 @@ def trials(cases: list[Case], budgets: tuple, draws: int, blank: float = 0) -> p
     """The draws take the budgets and the pairs of rankers in turn."""
     rows = []
     for seed, (budget, each) in enumerate(islice(cycle(product(budgets, cases)), draws)):
-        mean, truth = each.audit(budget, seed, blank).mean(1, against=0), each.leads.mean()
+        found, truth = each.audit(budget, seed, blank), each.leads.mean()
+        mean, own = found.mean(1, against=0), found.mean(1).interval(LEVEL)
         corrected, audit = mean.interval(LEVEL), mean.interval(LEVEL, queries=False)
         covered = [interval.low <= truth <= interval.high for interval in (corrected, audit)]
-        rows.append([budget, each.new, audit.value - truth, *covered, corrected.low > 0 > truth])
-    return pd.DataFrame(rows, columns=["budget", "new", "error", "corrected", "audit", "wrong"])
+        rows.append(
+            [
+                budget,
+                each.new,
+                audit.value - truth,
+                *covered,
+                own.low <= each.ndcg[1].mean() <= own.high,
+                corrected.low > 0 > truth,
+            ]
+        )
+    return pd.DataFrame(rows, columns=["budget", "new", "error", "corrected", "audit", "ndcg", "wrong"])
 
 
-def share_of_grades(cases: list[Case], draws: int) -> list[float]:
-    """For each budget of whole queries, the share of it with which decisive pairs reach the same mean squared error."""
-    budgets = (0.025, 0.05, 0.1, 0.2, 0.4)
-    errors = (trials(cases, budgets, draws * len(budgets)).groupby("budget")["error"]).apply(lambda e: (e**2).mean())
-    wanted = [np.mean([whole_queries(each, budget, 2 * draws) for each in cases]) for budget in BUDGETS]
-    # Between the budgets, the logarithms of the error and the budget are taken to be linear.
-    return (np.exp(np.interp(-np.log(wanted), -np.log(errors), np.log(budgets))) / BUDGETS).tolist()
+def costs(cases: list[Case], draws: int) -> list[list[float]]:
+    """For each budget of whole queries: its error, that of half as many decisive pairs, and the share that matches."""
+    budgets = np.array([*BUDGETS, 2 * BUDGETS[-1]])
+    errors = trials(cases, tuple(budgets / 2), draws * len(budgets)).groupby("budget")["error"]
+    by_pairs = np.sqrt(errors.apply(lambda each: (each**2).mean()).to_numpy())
+    by_queries = np.sqrt([np.mean([whole_queries(each, budget, 2 * draws) for each in cases]) for budget in budgets])
+    # The logarithms of the error and the budget are taken to be linear between the budgets, and beyond them.
+    needed = make_interp_spline(-np.log(by_pairs), np.log(budgets / 2), k=1)(-np.log(by_queries))
+    return np.column_stack([budgets, by_queries, by_pairs, np.exp(needed) / budgets]).tolist()
 
 
 def main() -> None:
@@ -138,9 +161,10 @@ def main() -> None:
     pairs, probabilities = load(options.data, options.scores, options.cache)
     gains = np.array(options.gains or range(probabilities.shape[1]), float)
 
+    leads = [case(pairs, probabilities, gains, names, "first", "good").leads.mean() for names in RANKERS]
+    worse_last = [names if lead < 0 else names[::-1] for names, lead in zip(RANKERS, leads, strict=True)]
+
     def cases(job: str, model: str) -> list[Case]:
-        """Each pair of rankers in the order that makes a wrong "better" possible."""
-        worse_last = [names if case(pairs, probabilities, gains, names, "first", "good").leads.mean() < 0 else names[::-1] for names in RANKERS]
         return [case(pairs, probabilities, gains, names, job, model) for names in worse_last]
 
     print(f"{pairs['query_id'].nunique()} queries")
@@ -149,15 +173,21 @@ def main() -> None:
         print(f"\n{job}: {JOBS[job]}. {np.mean([len(each.ungraded) for each in good]):,.0f} ungraded pairs.")
         print("True differences:", ", ".join(f"{each.new} {each.leads.mean():+.3f}" for each in good))
         if options.only != "coverage":
-            print(format_table(["budget", "share of the grades"], list(zip(BUDGETS, share_of_grades(good, options.draws), strict=True))), flush=True)
+            header = ["budget", "error of queries", "of half as many pairs", "share of the grades"]
+            print(format_table(header, costs(good, options.draws)), flush=True)
         if options.only != "cost":
             rows = []
             for model, blank in (("good", 0), ("constant", 0), ("biased", 0), ("biased", 0.5)):
                 found = trials(cases(job, model), BUDGETS, options.draws, blank)
                 bias = found.groupby("new")["error"].mean().abs().max()
                 random = int(found["wrong"][found["new"] == "random"].sum())
-                rows.append([model, blank, *found[["corrected", "audit", "wrong"]].mean(), random, bias])
-            print(format_table(["model", "blank", "corrected", "audit", "called better", "random", "largest bias"], rows), flush=True)
+                rows.append([model, blank, *found[["corrected", "audit", "ndcg", "wrong"]].mean(), random, bias])
+            print(
+                format_table(
+                    ["model", "blank", "corrected", "audit", "NDCG", "called better", "random", "largest bias"], rows
+                ),
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

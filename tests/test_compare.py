@@ -397,6 +397,8 @@ FILES = {
         ("gains=[1]", "a number for each"),
         ("gains=[1,0]", "worst to best"),
         ("relevant=5", "one of the grades"),
+        ("measures=[f1]", "as in recall@100"),
+        ("fail_on=[worse]", "with a single run"),
         ("k=0", "k=0 is not valid"),
         ("by=brand", "no input has that column"),
         ("depth=20", "no effect"),
@@ -431,7 +433,7 @@ def test_the_page_shows_both_rankings_and_keeps_text_as_text(world, autorel, pag
     save("human.csv", 60, without=["query", "title"], label=NAMES[human[:60]])
     autorel(*BOTH, "labels=odd.parquet", "by=shelf", "human=human.csv")
     page = page_of(Path("out/report.html"))
-    assert page.inner_text("h1") == metrics()["verdicts"][0]
+    assert page.inner_text(".verdict") == metrics()["verdicts"][0]
     assert page.locator("img").count() == 0
     assert markup in page.inner_text("table.slices")
 

@@ -2,13 +2,14 @@
 
 import gzip
 import random
+import shutil
 from pathlib import Path
 
 import ir_measures
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from ir_measures import RR, P, nDCG
+from ir_measures import AP, ERR, RR, P, R, nDCG
 
 from autorel.cli.commands import run_command
 from autorel.settings.values import parse_arguments
@@ -93,3 +94,32 @@ def test_shares_count_the_results_shown():
     Path("a.csv").write_text("query_id,product_id,rank\n1,b,2\n1,x,1\n1,a,3\n2,a,1\n9,a,1\n")
     ours = figures("k=2", run="a.csv")
     assert [ours[name] for name in ("judged", "irrelevant", "mrr")] == pytest.approx([2 / 3, 1 / 3, 1 / 6])
+
+
+@pytest.mark.parametrize("relevant", [1, 2])
+def test_further_measures_equal_ir_measures(relevant):
+    qrels, run = generate(8)
+    theirs = {"ndcg_judged@10": nDCG(judged_only=True) @ 10}
+    for k in (3, 20):
+        theirs |= {f"recall@{k}": R(rel=relevant) @ k, f"map@{k}": AP(rel=relevant) @ k, f"ndcg@{k}": nDCG @ k}
+        theirs |= {f"ndcg_judged@{k}": nDCG(judged_only=True) @ k, f"precision@{k}": P(rel=relevant) @ k}
+    ours = figures(f"measures=[ndcg_judged,{','.join(list(theirs)[1:])}]", f"relevant={relevant}")["measures"]
+    assert ours == pytest.approx({name: each.calc_aggregate(qrels, run) for name, each in theirs.items()}, abs=1e-9)
+
+
+@pytest.mark.skipif(not shutil.which("perl"), reason="ir-measures computes ERR with a Perl script.")
+def test_err_equals_ir_measures():
+    rng = random.Random(0)
+    qrels = [ir_measures.Qrel(str(q), f"d{d}", rng.randrange(5)) for q in range(1, 30) for d in range(15)]
+    run = [ir_measures.ScoredDoc(str(q), f"d{d}", rng.random()) for q in range(1, 30) for d in range(5, 30)]
+    Path("labels.qrels").write_text("".join(f"{each.query_id} 0 {each.doc_id} {each.relevance}\n" for each in qrels))
+    Path("a.run").write_text("".join(f"{query} Q0 {document} 1 {score} a\n" for query, document, score in run))
+    theirs = {f"err@{k}": (ERR @ k).calc_aggregate(qrels, run) for k in (5, 20)}
+    assert figures("measures=[err@5,err@20]")["measures"] == pytest.approx(theirs, abs=1e-5)
+
+
+def test_the_mean_can_be_over_the_runs_queries_only():
+    qrels, run = generate(9)
+    ranked = {each.query_id for each in run}
+    theirs = (nDCG @ 10).calc_aggregate([each for each in qrels if each.query_id in ranked], run)
+    assert figures()["ndcg"] < figures("run_queries_only=true")["ndcg"] == pytest.approx(theirs, abs=1e-9)

@@ -155,7 +155,9 @@ class Comparison:
             leads["corrected"], leads["human_alone"], saved = self.correction.of(run, level, against=baseline)
         if self.audit:
             mean = self.audit.mean(run.name, against=baseline.name)
-            leads["corrected"], leads["audit"] = (mean.interval(level, queries).clipped(-1) for queries in (True, False))
+            leads["corrected"], leads["audit"] = (
+                mean.interval(level, queries).clipped(-1) for queries in (True, False)
+            )
         if identical := np.array_equal(run.top(k)[0], baseline.top(k)[0]):  # Then there is nothing to be unsure of.
             leads = dict.fromkeys(leads, Interval(0.0, 0.0, 0.0))
         said = self._verdict(run.name, leads.get("corrected", leads["ndcg"]), identical)
@@ -179,7 +181,9 @@ class Comparison:
     def _verdict(self, name: str, lead: Interval, identical: bool) -> Verdict:
         baseline, k, corrected = self.baseline.name, self.judged.k, self.audit or self.correction
         if self.audit:
-            doubt = Verdict("withheld", f"No verdict: {self.audit.doubt}.") if self.audit.doubt and not identical else None
+            doubt = (
+                Verdict("withheld", f"No verdict: {self.audit.doubt}.") if self.audit.doubt and not identical else None
+            )
         else:
             doubt = self.unjudged(name) if self.correction else self.doubts[name]
         if doubt:

@@ -26,6 +26,8 @@ def basis(queries: int, human: HumanGrades | None, model_share: float, accuracy:
         return f"It rests on people's grades for {human.queries:,} of {queries:,} queries, and a model's for the rest."
     if not model_share:
         return f"It rests on the given labels for {queries:,} queries, none of which is marked as a model's."
-    source = "a model's grades alone" if model_share == 1 else f"a model's grades for up to {model_share:.0%} of the results"
+    source = (
+        "a model's grades alone" if model_share == 1 else f"a model's grades for up to {model_share:.0%} of the results"
+    )
     measured = "has no measured accuracy" if accuracy is None else f"agreed with people on {accuracy:.1%} of test pairs"
     return f"It rests on {source}, for {queries:,} queries. That model {measured}."

@@ -45,7 +45,9 @@ def pool_pairs(judged: JudgedRuns, depth: int) -> np.ndarray:
     if (grades := len(judged.grading.scale)) > MAX_GRADES:
         raise AutorelError(f"pick=decisive takes a scale of up to {MAX_GRADES} grades. List them with grades=[…].")
     if len(pairs) * grades > MAX_CELLS:
-        raise AutorelError(f"pick=decisive takes {MAX_CELLS // grades:,} pairs at most. Compare a sample of the queries.")
+        raise AutorelError(
+            f"pick=decisive takes {MAX_CELLS // grades:,} pairs at most. Compare a sample of the queries."
+        )
     return _by_key(judged, pairs)
 
 
@@ -214,7 +216,9 @@ def _distributions(judged: JudgedRuns, pairs: np.ndarray, known: np.ndarray) -> 
         confidence = np.nan_to_num(stated[:, :1], nan=USUAL_CONFIDENCE).clip(0, 1)
         others = probabilities[labelled] * (1 - chosen)
         spread = confidence * chosen + (1 - confidence) * others / others.sum(1, keepdims=True)
-        probabilities[labelled] = np.where(np.isnan(stated[:, 1:]).any(1, keepdims=True), spread, stated[:, 1:].clip(0, 1))
+        probabilities[labelled] = np.where(
+            np.isnan(stated[:, 1:]).any(1, keepdims=True), spread, stated[:, 1:].clip(0, 1)
+        )
 
     people = np.flatnonzero(graded)[np.argsort(pairs[graded])]
     asked, answers = judged.ask(pairs[~graded & ~labelled], Judgements(pairs[people], known[people], people))

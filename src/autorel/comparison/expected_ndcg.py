@@ -4,6 +4,7 @@ The ideal DCG depends on the unknown grades too, so expectations are taken over 
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -36,6 +37,14 @@ class Pool:
     k: int
 
 
+@lru_cache(maxsize=1)
+def _latin_hypercube(pairs: int) -> np.ndarray:
+    """Uniform numbers by (draw, pair). Each pair's cover the range evenly, in an order of their own."""
+    rng = np.random.default_rng(0)
+    strata = rng.permuted(np.tile(np.arange(DRAWS, dtype=np.float32)[:, None], pairs), axis=0)
+    return (strata + rng.random(pairs, np.float32)) / DRAWS
+
+
 def expected_ndcg(
     pool: Pool, grades: np.ndarray, probabilities: np.ndarray, varied: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -54,10 +63,7 @@ def expected_ndcg(
     (runs, draws, queries) array, and (runs, grades, varied pairs) array
     """
     starts, owners = np.flatnonzero(np.diff(pool.queries, prepend=-1)), pool.queries[varied]
-    # Latin hypercube sampling: each pair's draws cover its distribution evenly, in an order of their own.
-    rng = np.random.default_rng(0)
-    strata = rng.permuted(np.tile(np.arange(DRAWS, dtype=np.float32)[:, None], len(grades)), axis=0)
-    uniform = (strata + rng.random(len(grades), np.float32)) / DRAWS
+    uniform = _latin_hypercube(len(grades))
     drawn = np.where(grades >= 0, grades, sum(uniform > below for below in probabilities[:-1].cumsum(0)))
     gains = pool.gains[drawn]
     dcg = np.add.reduceat(gains * pool.discounts[:, None], starts, axis=2)

@@ -71,13 +71,18 @@ class JudgedRuns:
 
     def keep_run_queries(self) -> None:
         """Drop the labels of queries that no run has."""
-        labels, ranked = self.labels, np.concatenate([each for run in self.runs for each in (query_of(run.top(1)[0]), run.empty)])
+        labels, ranked = (
+            self.labels,
+            np.concatenate([each for run in self.runs for each in (query_of(run.top(1)[0]), run.empty)]),
+        )
         if (kept := np.isin(query_of(labels.pairs), ranked)).any():
             self.labels = Judgements(labels.pairs[kept], labels.grades[kept], labels.rows[kept], labels.by_model[kept])
 
     def by_people(self, pairs: np.ndarray) -> np.ndarray:
         """Each pair's grade, unless it has none or a model's."""
-        return np.append(np.where(self.labels.by_model, UNJUDGED, self.labels.grades), UNJUDGED)[find(pairs, self.labels.pairs)]
+        return np.append(np.where(self.labels.by_model, UNJUDGED, self.labels.grades), UNJUDGED)[
+            find(pairs, self.labels.pairs)
+        ]
 
     def unjudged(self, depth: int) -> np.ndarray:
         """The sorted pairs without a label among any run's first results."""
@@ -145,7 +150,9 @@ class JudgedRuns:
         if not self.model:
             return None
         cascade, files = self.model.cascade, [each for each in self.inputs.labels if each.by_model.any()]
-        if not (files or self.labelled is not None) or not all(each.given_by([*cascade.names, VOTE_NAME]) for each in files):
+        if not (files or self.labelled is not None) or not all(
+            each.given_by([*cascade.names, VOTE_NAME]) for each in files
+        ):
             return None
         rows = self.model.workdir.held_out(cascade).of_split("test")
         return float((cascade.routing.route(rows.probabilities).grade == rows.labels).mean()) if len(rows) else None

@@ -17,9 +17,9 @@ from autorel.comparison.intervals import UNSEEN_CHANGE, Interval, margin
 
 MIN_IMPORTANCE = 0.05
 """As a share of the mean. It leaves every pair a chance, whatever the model believes."""
+DRAW_DOUBT, INTERVAL_DOUBT = 0.25, 0.05
+"""The share of each forecast that is spread evenly, to weigh pairs and to widen intervals: a model can be wrong."""
 MIN_CHANCE = 1e-6
-JOINT_SHARE = 0.5
-DOUBT = 0.0
 
 
 def importances(pool: Pool) -> np.ndarray:
@@ -31,7 +31,7 @@ def importances(pool: Pool) -> np.ndarray:
         weight * expected_ndcg(pool, pool.known, forecast.probabilities[:, effect], ungraded)[1]
         for effect, weight in enumerate(weights)
     )
-    probabilities = (1 - DOUBT) * (weights @ forecast.probabilities)[:, ungraded] + DOUBT / len(pool.gains)
+    probabilities = _doubted((weights @ forecast.probabilities)[:, ungraded], DRAW_DOUBT)
     leads = ndcg_if[1:] - ndcg_if[0] if len(ndcg_if) > 1 else ndcg_if
     deviations = np.sqrt(_variance(leads, probabilities).sum(0))
     return np.maximum(deviations / (deviations.mean() or 1), MIN_IMPORTANCE)
@@ -79,11 +79,12 @@ class AuditedMean:
         """The variance if the pairs had these chances.
 
         A small audit can miss the rare, large errors, so they are taken to be at least as large as expected. The
-        estimate corrects for each grade singly, and a share of ``unknown`` allows for how grades act together.
+        estimate corrects for each grade singly, and ``unknown`` allows for how grades act together.
         """
         odds = 1 / chances - 1
         left = self.expected @ (1 - chances) / (self.expected @ (1 - self.chances) or 1)
-        return float(max(odds @ (self.errors**2 / self.chances), odds @ self.expected) + JOINT_SHARE * self.unknown * left)
+        seen, expected = odds @ (self.errors**2 / self.chances), odds @ self.expected
+        return float(max(seen, expected) + self.unknown * left)
 
     @property
     def query_variance(self) -> float:
@@ -105,7 +106,9 @@ class PairAudit:
     def __init__(self, pool: Pool, grades: np.ndarray, chances: np.ndarray) -> None:
         ungraded, self._audited = np.flatnonzero(pool.known < 0), np.flatnonzero(grades >= 0)
         self._owners, self._grades, self._chances = pool.queries[ungraded], grades, np.maximum(chances, MIN_CHANCE)
-        forecast = forecast_grades(pool.probabilities, _features(pool), pool.queries, ungraded[self._audited], grades[self._audited])
+        forecast = forecast_grades(
+            pool.probabilities, _features(pool), pool.queries, ungraded[self._audited], grades[self._audited]
+        )
         known = pool.known.copy()
         known[ungraded] = grades
         # A pair's error is measured against a forecast that did not see its grade.
@@ -121,14 +124,21 @@ class PairAudit:
 
     def mean(self, run: int, against: int | None = None) -> AuditedMean:
         """A run's NDCG, or its lead over another."""
-        draws, value_if = (each[run] - (0 if against is None else each[against]) for each in (self._ndcg, self._ndcg_if))
+        draws, value_if = (
+            each[run] - (0 if against is None else each[against]) for each in (self._ndcg, self._ndcg_if)
+        )
         value, count = (draws * self._draw_weights).sum(0), draws.shape[1]
         errors = value_if[self._grades, np.arange(len(self._grades))] - (value_if * self._forecast).sum(0)
         errors[self._grades < 0] = 0
         # The expected NDCG already counts each audited grade once.
         per_query = value + np.bincount(self._owners, errors * (1 / self._chances - 1), count)
-        expected, unknown = _variance(value_if, self._forecast), _variance(draws, self._draw_weights).sum()
+        expected = _variance(value_if, _doubted(self._forecast, INTERVAL_DOUBT))
+        unknown = _variance(draws, self._draw_weights).sum()
         return AuditedMean(per_query, errors / count, expected / count**2, self._chances, unknown / count**2)
+
+
+def _doubted(probabilities: np.ndarray, share: float) -> np.ndarray:
+    return (1 - share) * probabilities + share / len(probabilities)
 
 
 def _variance(values: np.ndarray, probabilities: np.ndarray) -> np.ndarray:

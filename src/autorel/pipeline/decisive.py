@@ -72,7 +72,10 @@ def _known(judged: JudgedRuns, pairs: np.ndarray, reviewed: list[GradedQueue]) -
         rows, medians = each.medians
         texts = (each.queue.rows[name].take(rows).to_pylist() for name in ("query", "title"))
         grades |= zip(map(pair_key, *texts), medians.tolist(), strict=True)
-    earlier = [grades.get(pair_key(query, title), UNJUDGED) if title else UNJUDGED for query, title, *_ in judged.texts(pairs, strict=False)]
+    earlier = [
+        grades.get(pair_key(query, title), UNJUDGED) if title else UNJUDGED
+        for query, title, *_ in judged.texts(pairs, strict=False)
+    ]
     return np.where((known := judged.by_people(pairs)) == UNJUDGED, earlier, known)
 
 

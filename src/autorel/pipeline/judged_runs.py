@@ -53,7 +53,9 @@ def read_runs(project: Project[RunSettings], reach: int = 0) -> JudgedRuns:
             + " If nothing is graded yet, list the grades with grades=[…]." * (settings.command == "review")
         )
     model = CascadeLabels(home, project.runtime) if has_cascade else None
-    return JudgedRuns(inputs, grading, k, model, depth if has_cascade and settings.annotate else None, max(depth, reach))
+    return JudgedRuns(
+        inputs, grading, k, model, depth if has_cascade and settings.annotate else None, max(depth, reach)
+    )
 
 
 def graded_rows(project: Project[RunSettings], files: Sequence[Ratings]) -> list[tuple[Queue, int]]:
@@ -63,7 +65,9 @@ def graded_rows(project: Project[RunSettings], files: Sequence[Ratings]) -> list
         if not file.spellings:
             raise AutorelError(f"{file.source.file.name} has no grades yet. People put theirs under {LABEL!r}.")
         graded = np.array([bool(label.strip()) for label in file.labels])[file.codes].any(1)
-        origins += [index.require(id, file.source.file.name) for id in file.source.strings(ID).filter(graded).to_pylist()]
+        origins += [
+            index.require(id, file.source.file.name) for id in file.source.strings(ID).filter(graded).to_pylist()
+        ]
     return origins
 
 
@@ -73,7 +77,11 @@ def _with_audits(project: Project[RunSettings], inputs: Inputs, origins: list[tu
     reached = {name: max(rows) + 1 for name, rows in plan_rows(origins).items()}
     labels = [*inputs.labels, *inputs.human]
     for queue in reviewed_queues(home):
-        if queue.info.plan in reached and queue.name not in given and queue.rows[PLAN_ROW][0].as_py() < reached[queue.info.plan]:
+        if (
+            queue.info.plan in reached
+            and queue.name not in given
+            and queue.rows[PLAN_ROW][0].as_py() < reached[queue.info.plan]
+        ):
             path = grades_path(home, queue)
             labels.append(human_ratings(InputTable(File.at(str(path)), documents.load_table(path), Columns()), []))
     plans = [

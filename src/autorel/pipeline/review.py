@@ -83,7 +83,9 @@ def _send(project: Project[ReviewSettings]) -> Result:
         "queries": f"pairs of {queries:,} random queries that no stage trained on",
     }
     short = (queries if pick == "queries" else queue.rows["weight"].to_numpy().sum()) < size
-    lines = [f"Wrote {len(queue.rows):,} {which[queue.info.pick]} to {output}." + " The input has no more." * bool(short)]
+    lines = [
+        f"Wrote {len(queue.rows):,} {which[queue.info.pick]} to {output}." + " The input has no more." * bool(short)
+    ]
     workdir = f" workdir={as_typed(settings.workdir)}" if settings.sets("workdir") else ""
     if config := config_of(output):
         lines.append(f"Import it into a Label Studio project whose labelling config is {config}, and export JSON.")

@@ -77,7 +77,9 @@ def _table(metrics: Metrics) -> tuple[list[str], list[list[str]]]:
     for name, run in metrics.runs.items():
         corrected = [f"{run.corrected:.4f} ({run.interval[0]:.4f} to {run.interval[1]:.4f})"] if run.interval else []
         means = [f"{value:.4f}" for value in (run.ndcg, run.precision, run.mrr, *run.measures.values())]
-        rows.append([name, *corrected, *means, *(f"{each:.1%}" for each in (run.irrelevant, run.judged, run.model_share))])
+        rows.append(
+            [name, *corrected, *means, *(f"{each:.1%}" for each in (run.irrelevant, run.judged, run.model_share))]
+        )
     return [*header, *first.measures, "irrelevant", "judged", "by a model"], rows
 
 
