@@ -1,4 +1,4 @@
-"""What an audit of decisive pairs costs beside one of whole queries, and how often its intervals and verdicts are right.
+"""What an audit of decisive pairs costs beside one of whole queries, and how often its conclusions are right.
 
     python benchmarks/ship_decision.py DATA/wands.parquet SCORES CACHE [--draws 500] [--gains 0 1 2]
 

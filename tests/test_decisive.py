@@ -140,7 +140,7 @@ def test_an_unclear_result_says_what_would_settle_it(week, autorel):
 
 
 def test_an_audit_that_cannot_show_the_difference_gives_no_verdict(week, autorel, refusal):
-    human, scores = week
+    human, _ = week
     autorel(*REVIEW, "output=q.csv", "size=700")
     assert "has no grades yet" in refusal(*COMPARE, "human=q.csv")
     blank = Path("q.csv").read_bytes()

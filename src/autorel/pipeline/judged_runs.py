@@ -15,7 +15,7 @@ from autorel.qrels.inputs import InputTable
 from autorel.qrels.ratings import Ratings, human_ratings, model_ratings
 from autorel.queues.grade_store import grades_path, reviewed_queues
 from autorel.queues.plans import PLAN_ROW, load_plan, plan_path, plan_rows
-from autorel.queues.queues import ID, LABEL, Queue, QueueIndex
+from autorel.queues.queues import ADAPTIVE, ID, LABEL, Queue, QueueIndex
 from autorel.settings.compare import RunSettings
 from autorel.store import documents
 from autorel.tables.columns import Columns
@@ -42,9 +42,12 @@ def read_runs(project: Project[RunSettings], reach: int = 0) -> JudgedRuns:
     texts = sources_of(project, "queries"), sources_of(project, "products")
     inputs = Inputs(runs, labels, human, *texts, order_of(settings, runs))
     refuse_idle_keys(project, inputs.sources)
-    if origins := [origin for origin in graded_rows(project, human) if origin[0].info.plan]:
-        inputs = _with_audits(project, inputs, origins)
-        grading = Grading.of(origins[-1][0].scale, settings.gains, settings.relevant)
+    origins = graded_rows(project, human)
+    if audited := [origin for origin in origins if origin[0].info.plan]:
+        inputs = _with_audits(project, inputs, audited)
+        grading = Grading.of(audited[-1][0].scale, settings.gains, settings.relevant)
+    elif settings.command == "compare" and any(queue.info.pick == ADAPTIVE for queue, _ in origins):
+        raise AutorelError("The grading page chose the pairs in human=, so they are no random sample. Use labels=.")
     elif labels or human or has_cascade or project.scale:
         grading = grading_of(project, [*labels, *human])
     else:

@@ -14,7 +14,7 @@ from autorel.console import say
 from autorel.data.labels import Labelled, labelled_table
 from autorel.data.ratings import merge_ratings
 from autorel.data.splits import TRAIN
-from autorel.queues.queues import ID, LABEL, Queue, load_queue
+from autorel.queues.queues import ADAPTIVE, ID, LABEL, Queue, load_queue
 from autorel.queues.responses import GradedQueue, Response
 from autorel.store import documents
 from autorel.store.workdir import Workdir
@@ -61,7 +61,7 @@ def store_grades(workdir: Workdir, graded: GradedQueue) -> GradedQueue:
                 )
             own.grades |= response.grades
         now = GradedQueue(queue, [response for response in by_rater.values() if response.grades])
-        _save(workdir, now)
+        save_grades(workdir, now)
     changed = sum(before[row] != now.ratings[row] for row in before)
     say(
         f"{len(now.ratings):,} of the queue's {len(queue.rows):,} pairs have a grade "
@@ -98,7 +98,10 @@ def _set_aside(workdir: Workdir, queue: Queue, response: Response) -> Path:
     return path
 
 
-def _save(workdir: Workdir, graded: GradedQueue) -> None:
+def save_grades(workdir: Workdir, graded: GradedQueue) -> None:
+    if not graded.ratings:  # The last grade was undone.
+        grades_path(workdir, graded.queue).unlink(missing_ok=True)
+        return
     queue, (rows, labels) = graded.queue, graded.medians
     table = queue.texts.take(rows).append_column(LABEL, queue.scale.decode(labels))
     given = [[(grade, each.rater) for each in graded.responses for grade in each.grades.get(row, [])] for row in rows]
@@ -138,10 +141,10 @@ def with_reviewed(labelled: Labelled, workdir: Workdir) -> Labelled:
     queries, titles = ([queue.rows[name][row].as_py() for queue, row, _ in given] for name in ("query", "title"))
     splits, labelled = labelled.splits_of(queries), labelled.overruled_on(queries, titles)
     keys, own = list(map(pair_key, queries, titles)), set(_keys(labelled.table))
-    hard = np.array([queue.info.pick in ("uncertain", "decisive") for queue, _, _ in given])
+    hard = np.array([queue.info.pick in ("uncertain", "decisive", ADAPTIVE) for queue, _, _ in given])
     unused = {
         "are in the data already": np.array([key in own for key in keys]),
-        "were picked as uncertain or decisive and have held-out queries": hard & (splits != TRAIN),
+        "were picked as uncertain and have held-out queries": hard & (splits != TRAIN),
         "have no title": np.array([not title for title in titles]),
     }
     usable = ~np.any([*unused.values()], axis=0)

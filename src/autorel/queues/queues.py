@@ -26,6 +26,8 @@ TEXTS = ("query_id", "product_id", "query", "title")
 Pick = Literal["uncertain", "random", "queries", "decisive"]
 UNJUDGED: Final = "unjudged"
 """The stored pick when no model had graded the input, so that the pairs are a random sample and not the hardest."""
+ADAPTIVE: Final = "adaptive"
+"""The stored pick of a file that is graded on the page, which asks only for each query's most informative pairs."""
 
 
 class QueueInfo(msgspec.Struct, omit_defaults=True):
@@ -34,7 +36,7 @@ class QueueInfo(msgspec.Struct, omit_defaults=True):
     A queue of decisive pairs names its ``plan``. Defaults are not written, since a queue's name is a hash of this.
     """
 
-    pick: Pick | Literal["unjudged"]
+    pick: Pick | Literal["unjudged", "adaptive"]
     grades: list[str]
     cascade: str
     goal: float

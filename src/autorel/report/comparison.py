@@ -106,9 +106,9 @@ def _remarks(metrics: Metrics) -> list[str]:
 def _causes(metrics: Metrics) -> list[str]:
     against = "" if metrics.differences else " against the ideal ranking"
     return [
-        f"Cause in {name}: {cause.column} = {cause.value[:80]}, {cause.change:+.4f}{against} on {cause.queries:,} queries."
+        f"Cause in {name}: {each.column} = {each.value}, {each.change:+.4f}{against} on {each.queries:,} queries."
         for name, found in metrics.causes.items()
-        for cause in found[:SHOWN_CAUSES]
+        for each in found[:SHOWN_CAUSES]
     ]
 
 
