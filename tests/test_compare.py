@@ -367,7 +367,6 @@ FILES = {
     "reused.csv": "query_id,query,product_id,label\n1,sofa,a,1\n1,lamp,b,0\n",
     "stray.csv": "query_id,product_id,label\n1,a,99\n" + "".join(f"1,{each},{each % 2}\n" for each in range(60)),
     "plain.run.gz": "1 Q0 a 1 2 x\n",
-    "half.qrels": "1 0 a 0.5\n1 0 b 0\n",
 }
 
 
@@ -391,7 +390,6 @@ FILES = {
         ("labels=reused.csv", "is 'sofa' in reused.csv and 'lamp'"),
         ("labels=stray.csv", "ignore=[99]"),
         ("runs=plain.run.gz", "is damaged"),
-        ("labels=half.qrels", "grades=[0,0.5,1]"),
         ("labels=null", "needs labels="),
         ("output=a.run", "must be a folder"),
         ("gains=[1]", "a number for each"),

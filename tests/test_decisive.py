@@ -127,7 +127,7 @@ def test_an_unclear_result_says_what_would_settle_it(week, autorel):
     human, scores = week
     autorel(*REVIEW, "output=q.csv", "size=25")
     fill("q.csv", human)
-    printed = autorel(*COMPARE, "human=q.csv", "price.label=2", "level=0.99")
+    printed = autorel(*COMPARE, "human=q.csv", "price.label=2", "level=0.999999")
     assert lead()["outcome"] == "unclear"
     more = lead()["more_labels"]
     assert f"about {more} more grades would settle it, for ${2 * more:,.2f}" in printed

@@ -13,7 +13,6 @@ from autorel.comparison.intervals import Interval
 from autorel.comparison.judged_runs import AuditPlan, JudgedRuns
 from autorel.comparison.pair_audit import AuditedMean, PairAudit, chances, draw_priorities, importances
 from autorel.errors import AutorelError
-from autorel.inference.answers import distributions
 from autorel.qrels.catalogue import product_of, query_of
 from autorel.qrels.inputs import InputTable
 from autorel.qrels.judgements import UNJUDGED, Judgements, find
@@ -224,7 +223,7 @@ def _distributions(judged: JudgedRuns, pairs: np.ndarray, known: np.ndarray) -> 
     asked, answers = judged.ask(pairs[~graded & ~labelled], Judgements(pairs[people], known[people], people))
     if answers is not None:
         answered = answers["grade"].to_numpy() != UNJUDGED
-        probabilities[_rows(asked[answered], pairs)] = distributions(answers)[answered]
+        probabilities[_rows(asked[answered], pairs)] = np.eye(counts.shape[1])[answers["grade"].to_numpy()[answered]]
     return probabilities
 
 

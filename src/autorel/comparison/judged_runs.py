@@ -7,12 +7,13 @@ import numpy as np
 import pyarrow as pa
 
 from autorel.comparison.cascade_labels import CascadeLabels
-from autorel.data.pairs import IDS, Pairs
+from autorel.data.pairs import IDS, TITLE_FIELDS, Pairs
 from autorel.errors import AutorelError
 from autorel.qrels.catalogue import Catalogue, product_of, query_of
 from autorel.qrels.grading import Grading
 from autorel.qrels.inputs import InputTable
 from autorel.qrels.judgements import UNJUDGED, Judgements, find
+from autorel.qrels.lookups import title_fields
 from autorel.qrels.ratings import Ratings
 from autorel.qrels.runs import Run, RunOrder, run_names
 from autorel.routing.router import VOTE_NAME
@@ -103,7 +104,9 @@ class JudgedRuns:
     def texts(self, pairs: np.ndarray, strict: bool = True) -> Pairs:
         """An ambiguous title is an error if ``strict``, or else empty."""
         ids = {name: cells.to_pylist() for name, cells in self.catalogue.columns(pairs).items() if name in IDS}
-        return Pairs(self.catalogue.queries.text(query_of(pairs)), self.catalogue.titles(pairs, strict), ids)
+        titles = self.catalogue.titles(pairs, strict)
+        fields = ids | {TITLE_FIELDS: title_fields(self.catalogue, pairs, titles)}
+        return Pairs(self.catalogue.queries.text(query_of(pairs)), titles, fields)
 
     def ask(self, pairs: np.ndarray, known: Judgements | None = None) -> tuple[np.ndarray, pa.Table | None]:
         """The pairs that have text for the cascade, and its answers. People's ``known`` grades inform their queries."""
@@ -118,10 +121,7 @@ class JudgedRuns:
                 f"{self.model.cascade.scale}. Name another workdir=, list all grades with grades=[…], "
                 "or leave pairs unjudged with annotate=false."
             )
-        if known is None or not (useful := ~known.by_model & np.isin(query_of(known.pairs), query_of(pairs))).any():
-            return pairs[rows], self.model.grade(texts.take(rows))
-        known_texts = self.texts(known.pairs[useful], strict=False)
-        return pairs[rows], self.model.grade(texts.take(rows), known_texts, known.grades[useful])
+        return pairs[rows], self.model.grade(texts.take(rows))
 
     def fill(self) -> None:
         if not self.model or not self.depth:
