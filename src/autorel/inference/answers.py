@@ -16,7 +16,8 @@ from autorel.inference.labeller import Labeller, Routed
 from autorel.inference.outputs import Output
 from autorel.scoring.scorer import UNREADABLE
 from autorel.store.cascades import Cascade
-from autorel.tables.columns import Columns
+from autorel.tables.aliases import with_usual_names
+from autorel.tables.columns import Columns, has_columns
 from autorel.tables.frames import as_arrow, with_columns
 
 CHUNK_PAIRS = 32768
@@ -76,7 +77,7 @@ def route_in_chunks(
     labeller: Labeller, pairs: Pairs, known: Known, activity: str | None = None
 ) -> Iterator[tuple[UniquePairs, Routed]]:
     """Route any number of pairs, in at least one chunk. ``activity`` is the title of a progress bar."""
-    pairs = pairs.select(labeller.fields)
+    pairs = pairs.select(known.fields(labeller.fields))
     with progress(activity, len(pairs)) if activity else nullcontext(None) as update:
         for start in range(0, max(len(pairs), 1), CHUNK_PAIRS):
             unique = UniquePairs(pairs.take(slice(start, start + CHUNK_PAIRS)), known)
@@ -93,8 +94,16 @@ def answer_pairs(labeller: Labeller, pairs: Pairs, known: Known, activity: str |
 
 def annotate_table(labeller: Labeller, frame: Any, columns: Columns, known: Known, output: Output) -> Any:
     """A copy of a pandas, Polars or Arrow table, with its answers."""
-    names = [columns.query, *columns.names("title"), *(column_of(name, columns) for name in labeller.fields)]
-    answers = answer_pairs(labeller, Pairs.read(as_arrow(frame, names), columns, labeller.fields), known)
+    needs = columns.needs("query", "title")
+    names: list[str] | None = [
+        columns.query,
+        *columns.names("title"),
+        *(column_of(name, columns) for name in labeller.fields),
+    ]
+    if not has_columns(getattr(frame, "column_names", getattr(frame, "columns", [])), needs):
+        names = None  # They may be there under other tools' names.
+    table = with_usual_names(as_arrow(frame, names), needs, "The table")
+    answers = answer_pairs(labeller, Pairs.read(table, columns, known.fields(labeller.fields)), known)
     return with_columns(frame, output.columns(answers, labeller))
 
 

@@ -3,10 +3,11 @@
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from autorel.data.pairs import Pairs
+from autorel.data.pairs import TITLE_FIELDS, Pairs
 from autorel.data.ratings import merge_ratings
 from autorel.routing.evidence import KnownQuery
 from autorel.routing.known import Evidence, KnownModel
@@ -14,18 +15,26 @@ from autorel.routing.similarity import QueryPairs
 from autorel.tables.text import fold, query_hashes
 
 
+class Graded(NamedTuple):
+    """A pair's grade as an index on the scale, each grade's share of its ratings, and its `Pairs.short_titles`."""
+
+    grade: int
+    shares: np.ndarray
+    short_title: str
+
+
 @dataclass
 class QueryGrades:
-    """One query's known grades. By title: the index on the scale, and each grade's share of the ratings."""
+    """One query's known grades, by title."""
 
-    grades: dict[str, tuple[int, np.ndarray]] = field(default_factory=dict)
+    grades: dict[str, Graded] = field(default_factory=dict)
     _process: KnownQuery | None = None
 
     def evidence(self, kernel: np.ndarray, pairs: QueryPairs) -> np.ndarray:
         process = self._process
         if process is None or process.kernel is not kernel:
-            shares = np.array([shares for _, shares in self.grades.values()])
-            process = self._process = KnownQuery(kernel, QueryPairs(pairs.query, list(self.grades)), shares)
+            _, shares, titles = zip(*(self.grades[title] for title in sorted(self.grades)), strict=True)
+            process = self._process = KnownQuery(kernel, QueryPairs(pairs.query, titles), np.array(shares))
         return process.evidence(pairs)
 
 
@@ -51,11 +60,11 @@ class Known:
         keys = {query: key(query) for query in set(pairs.queries)}
         rows = [(keys[query], title) for query, title, *_ in pairs]
         firsts, labels, votes = merge_ratings(rows, np.reshape(ratings, (len(rows), -1)), grades)
-        queries: dict[str, QueryGrades] = {}
+        queries, short_titles = dict[str, QueryGrades](), pairs.short_titles
         for row, label, shares in zip(firsts.tolist(), labels.tolist(), votes / votes.sum(1)[:, None], strict=True):
             query, title = rows[row]
             if query and title:
-                queries.setdefault(query, QueryGrades()).grades[title] = label, shares
+                queries.setdefault(query, QueryGrades()).grades[title] = Graded(label, shares, short_titles[row])
         return cls(queries, informs)
 
     @property
@@ -64,6 +73,10 @@ class Known:
 
     def __bool__(self) -> bool:
         return bool(self.queries)
+
+    def fields(self, read: Sequence[str]) -> list[str]:
+        """The fields that an answer depends on: those that the stages ``read``, and any that the evidence does."""
+        return list(dict.fromkeys([*read, TITLE_FIELDS] if self and self.informs else read))
 
     def plus(self, newer: "Known") -> "Known":
         """These grades and the ``newer`` ones, which win on the same pair. Its time depends only on their queries."""
@@ -96,8 +109,9 @@ class Known:
         """What these grades say about the pairs; None if nothing. ``trained_queries`` are sorted `query_hashes`."""
         if not model.updates or not (by_query := self._rows(pairs.queries)):
             return None
+        titles = pairs.short_titles
         parts = [
-            self.queries[query].evidence(model.kernel, QueryPairs(query, [pairs.titles[row] for row in rows]))
+            self.queries[query].evidence(model.kernel, QueryPairs(query, [titles[row] for row in rows]))
             for query, rows in by_query.items()
         ]
         hashes, informed = query_hashes(by_query), np.concatenate(list(by_query.values()))

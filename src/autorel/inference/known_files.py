@@ -12,8 +12,9 @@ import pyarrow as pa
 
 from autorel.console import say
 from autorel.data.grades import Scale
+from autorel.data.joining import Joiner
 from autorel.data.labels import read_ratings
-from autorel.data.pairs import Pairs
+from autorel.data.pairs import TITLE_FIELDS, Pairs
 from autorel.data.titles import require_varied_titles
 from autorel.errors import AutorelError
 from autorel.inference.known import Known
@@ -38,8 +39,10 @@ class KnownFiles:
     Where they disagree on a pair, the files outrank reviewed grades, and those outrank the labels.
     """
 
-    def __init__(self, tables: Any, columns: Columns, ignore: Sequence[str], encoding: str) -> None:
-        self.columns, self.ignore, self.encoding = columns, ignore, encoding
+    def __init__(
+        self, tables: Any, columns: Columns, ignore: Sequence[str], encoding: str, joiner: Joiner | None = None
+    ) -> None:
+        self.columns, self.ignore, self.encoding, self._joiner = columns, ignore, encoding, joiner or Joiner()
         if isinstance(tables, Mapping):
             tables = list(tables.values())
         several = isinstance(tables, list | tuple)
@@ -62,16 +65,15 @@ class KnownFiles:
             known = known.plus(_labels(workdir, scale)).plus(_reviewed(workdir, scale))
         if not self.files:
             return known
-        table = concatenate([batch for file in self.files for batch in self._batches(file)])
+        table = concatenate([self._table(file) for file in self.files])
         ratings, _ = read_ratings(table, self.columns, scale, self.ignore, ", ".join(file.name for file in self.files))
-        return known.plus(Known.of(Pairs.read(table, self.columns), ratings, len(scale), informs))
+        return known.plus(Known.of(Pairs.read(table, self.columns, [TITLE_FIELDS]), ratings, len(scale), informs))
 
-    def _batches(self, file: File) -> list[pa.Table]:
-        batches = list(
-            read_batches(file, self.columns.needs("query", "title", "label"), self.encoding, keep_empty=True)
-        )
-        require_varied_titles(batches[0], self.columns, file.name)
-        return batches
+    def _table(self, file: File) -> pa.Table:
+        needs = self._joiner.needs(self.columns, "query", "title", "label")
+        table = concatenate(list(read_batches(file, needs, self.encoding, keep_empty=True)))
+        require_varied_titles(table, self.columns, file.name)
+        return self._joiner.join(table, file.name)
 
 
 def _workdir_at(name: Any) -> Workdir | None:
@@ -106,7 +108,7 @@ def _labels(workdir: Workdir, scale: Scale) -> Known:
     labels = table["label"].to_numpy()
     if "by_model" in table.column_names:
         labels = np.where(table["by_model"].to_numpy(), -1, labels)
-    return Known.of(Pairs.stored(table), labels, len(scale))
+    return Known.of(Pairs.stored(table, [TITLE_FIELDS]), labels, len(scale))
 
 
 def _reviewed(workdir: Workdir, scale: Scale) -> Known:

@@ -4,13 +4,14 @@ import hashlib
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
 
 from autorel.console import progress, say
+from autorel.data.joining import Joiner
 from autorel.data.pairs import Pairs, column_of
 from autorel.data.titles import require_varied_titles
 from autorel.errors import AutorelError
@@ -44,16 +45,22 @@ class JobSpec:
     chunk_rows: int
     verbatim: bool = False
     unused: UnusedGrades | None = None
+    joiner: Joiner = field(default_factory=Joiner)
 
     def batches(self) -> Iterator[pa.Table]:
+        """The input's rows as they are in its files, before `joiner` adds any text."""
+        needs = self.joiner.needs(self.columns, "query", "title")
         for file in self.inputs:
-            batches = read_batches(file, self.columns.needs("query", "title"), self.encoding, keep_empty=True)
-            for index, batch in enumerate(batches):
+            for index, batch in enumerate(read_batches(file, needs, self.encoding, keep_empty=True)):
                 if index == 0:
                     require_varied_titles(batch, self.columns, file.name)
-                if self.unused:
-                    self.unused.check(batch, self.columns)
                 yield batch
+
+    def joined(self, rows: pa.Table) -> pa.Table:
+        rows = self.joiner.join(rows, "The input")
+        if self.unused:
+            self.unused.check(rows, self.columns)
+        return rows
 
 
 def run_job(job: JobSpec, labeller: Labeller, restart: bool, scheduler: Scheduler | None = None) -> JobStats:
@@ -97,7 +104,7 @@ def _identity(job: JobSpec, labeller: Labeller) -> dict[str, str]:
     labels = (job.columns.names("label"), job.known.ignore) if job.known else ()
     fields = [column_of(name, job.columns) for name in labeller.fields]
     return {
-        "input": digest(job.inputs),
+        "input": digest(job.inputs) + job.joiner.digest(),
         "cascade": labeller.cascade.fingerprint,
         "file of known grades": digest(job.known.all_files) + repr(labels),
         "choice of columns or encoding": repr((job.columns.query, job.columns.names("title"), job.encoding, *fields)),
@@ -126,7 +133,7 @@ def _resume_or_start(job: JobSpec, labeller: Labeller, folder: JobFolder, restar
     folder.clear()
     sizes: list[int] = []
     with progress("Reading", None) as update:
-        for chunk in _chunked(job.batches(), job.chunk_rows):
+        for chunk in map(job.joined, _chunked(job.batches(), job.chunk_rows)):
             check_fits(chunk, sum(sizes), job.output)
             Pairs.read(chunk.slice(0, 0), job.columns, labeller.fields)  # Fails now if a column is missing.
             folder.write("rows", len(sizes), chunk)

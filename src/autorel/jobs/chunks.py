@@ -53,7 +53,8 @@ class Chunks:
                 watch(stage, int(done.sum()), len(rows))
                 yield scored, probabilities, failures
 
-        unique = UniquePairs(Pairs.read(self.folder.read("rows", chunk), self.columns, labeller.fields), self.known)
+        pairs = Pairs.read(self.folder.read("rows", chunk), self.columns, self.known.fields(labeller.fields))
+        unique = UniquePairs(pairs, self.known)
         return unique, labeller.route(unique.pairs, score, through, self.known)
 
     def answer(self, chunk: int, labeller: Labeller, scored_elsewhere: bool, watch: Watch) -> pa.Table:

@@ -15,10 +15,10 @@ from autorel.jobs.bulk import JobSpec
 def forecast(job: JobSpec, labeller: Labeller) -> tuple[dict[str, float], str]:
     """The predicted figures, and their summary."""
     cascade = labeller.cascade
+    known, size = job.known.read(cascade.scale), min(kind.forecast_rows for kind in labeller.kinds.values())
     began = time.perf_counter()
-    rows, sample = _sample(job, labeller.fields, min(kind.forecast_rows for kind in labeller.kinds.values()))
+    rows, sample = _sample(job, known.fields(labeller.fields), size)
     reading = time.perf_counter() - began
-    known = job.known.read(cascade.scale)
     pairs = UniquePairs(sample, known).pairs
     seconds = dict.fromkeys(labeller.path, 0.0)
 
@@ -60,7 +60,7 @@ def _sample(job: JobSpec, fields: list[str], size: int) -> tuple[int, Pairs]:
         for batch in job.batches():
             draws = rng.random(len(batch))
             taken = np.flatnonzero(draws < (kept["draw"][-1].as_py() if len(kept) == size else 1))
-            pairs = Pairs.read(batch.take(taken), job.columns, fields)
+            pairs = Pairs.read(job.joined(batch.take(taken)), job.columns, fields)
             drawn = pa.table({"query": pairs.queries, "title": pairs.titles, "draw": draws[taken]})
             drawn = with_fields(drawn, pairs.fields)
             kept = pa.concat_tables([kept, drawn], promote_options="default").sort_by("draw").slice(0, size)

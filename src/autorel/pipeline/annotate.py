@@ -34,37 +34,40 @@ def annotate(settings: AnnotateSettings) -> Any:
     >>> autorel.annotate("logs/*.csv.gz", output="graded.parquet")
     """
     project, on_ray = Project(settings), settings.engine == "ray"
-    settings.refuse(["grades", "columns.query_id", "columns.product_id"], "in annotate")
+    settings.refuse(["grades"], "in annotate")
     settings.refuse(["columns.label", "ignore"] if settings.known is None else [], "without known=")
     settings.refuse(["device", "workers", "dry_run"] if on_ray else ["ray"], f"with engine={settings.engine}")
     in_memory = hasattr(settings.input, "__arrow_c_stream__") and not (settings.output or on_ray or settings.dry_run)
-    state = project.state
+    inputs = [] if in_memory else find_files(settings.require("input", "pairs.csv"), "input")
+    writes = not (settings.dry_run or in_memory)
+    output = settings.require("output", "graded.parquet") if writes else str(settings.output or "")
+    state, lookups = project.state, project.lookups()
+    known = KnownFiles(settings.known, state.columns, state.ignore, state.encoding, lookups)
+    if output:
+        output_format(output)
+        refuse_overwrite(output, [*inputs, *known.files, *lookups.files])
+        refuse_workdir_file(output)
+        check_writable(output)
+    labeller = Labeller(project.home, project.runtime)
     job = JobSpec(
-        inputs=[] if in_memory else find_files(settings.require("input", "pairs.csv"), "input"),
-        output=str(settings.output or "")
-        if settings.dry_run or in_memory
-        else settings.require("output", "graded.parquet"),
-        known=KnownFiles(settings.known, state.columns, state.ignore, state.encoding),
+        inputs=inputs,
+        output=output,
+        known=known,
         columns=state.columns,
         encoding=state.encoding,
         answers=Output(settings.min_confidence, settings.probabilities, settings.decide),
         chunk_rows=settings.chunk_rows,
         verbatim=settings.verbatim,
         unused=UnusedGrades(project.home) if settings.known is None else None,
+        joiner=project.lookups(labeller.fields),
     )
-    if job.output:
-        output_format(job.output)
-        refuse_overwrite(job.output, [*job.inputs, *job.known.files])
-        refuse_workdir_file(job.output)
-        check_writable(job.output)
-    labeller = Labeller(project.home, project.runtime)
     if labeller.cascade.generated:
         say("This cascade learnt from the generated demo catalogue, so its grades mean nothing for real products.")
     if in_memory:
+        frame = job.joiner.join_frame(settings.input)
         if job.unused:
-            job.unused.check(as_arrow(settings.input, [job.columns.query]), job.columns)
-        known = job.known.read(labeller.cascade.scale)
-        return annotate_table(labeller.rechecked(), settings.input, job.columns, known, job.answers)
+            job.unused.check(as_arrow(frame, [job.columns.query]), job.columns)
+        return annotate_table(labeller.rechecked(), frame, job.columns, known.read(labeller.cascade.scale), job.answers)
     if settings.dry_run:
         from autorel.jobs.forecast import forecast
 

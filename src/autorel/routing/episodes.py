@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from autorel.data.pairs import short_titles
 from autorel.data.scores import Scores
 from autorel.routing.evidence import MAX_KNOWN, KnownQuery
 from autorel.routing.similarity import Products, QueryPairs
@@ -44,7 +45,7 @@ class Episodes(NamedTuple):
 def labelled_queries(scores: Scores, reference: int | None, min_pairs: int = 2) -> list[LabelledQuery]:
     """The queries of a score table that have enough pairs. ``reference`` is the stage for `QueryPairs.reference`."""
     has_titles = "title" in scores.table.column_names
-    titles = scores.table["title"].to_pylist() if has_titles else [""] * len(scores)
+    titles = short_titles(scores.table) if has_titles else [""] * len(scores)
     distributions = None if reference is None else scores.probabilities[reference]
     order, grades = np.argsort(scores.groups, kind="stable"), np.eye(scores.grades)[scores.labels]
     return [

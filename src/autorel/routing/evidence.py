@@ -21,7 +21,7 @@ class KnownQuery:
     kernel : ndarray of shape (kinds,)
         The weight of each similarity, relative to the noise in a grade. It comes from ``fit_kernel``.
     pairs : QueryPairs
-        At least one pair, with distinct titles. Their order does not matter.
+        At least one pair. The order of distinct titles does not matter.
     grades : ndarray of shape (pairs, grades)
         One-hot rows, or each grade's share among several raters.
     """

@@ -29,6 +29,8 @@ class AnnotateSettings(RuntimeSettings, TableSettings):
     known: Annotated[
         Tables, "People's grades, as tables or a work directory. They are kept, and inform their query."
     ] = None
+    queries: Annotated[Tables, "Tables that give the text, and other columns, of each `query_id`."] = None
+    products: Annotated[Tables, "Tables that give the text, and other columns, of each `product_id`."] = None
     probabilities: Annotated[bool, "Add `p.<grade>` for each grade, and `expected_grade`."] = False
     decide: Annotated[
         Literal["likeliest", "balanced"], "`likeliest`, or `balanced` to give each grade about as often as people do."
