@@ -16,6 +16,7 @@ from autorel.pipeline.project import ROUTING_FIELDS, Project
 from autorel.pipeline.tracking import Tracker, tracking
 from autorel.routing.calibrators import Calibrator, PerClassIsotonic
 from autorel.routing.combiners import Remapped, Separate
+from autorel.routing.known_fit import fit_known_model
 from autorel.routing.search import Fixed, Optuna, Search, Sweep
 from autorel.routing.skill import majority_accuracy
 from autorel.routing.tuning import Tuner
@@ -83,6 +84,8 @@ class RoutingSpec:
             tuned, alone = tuner.tune(target), tuner.fits["single"].combiner
             if not project.settings.force:
                 tuned.skill.require()
+            if self.router != "paper":
+                tuned.policy.known = fit_known_model(tuned.policy, rows, self.seed, reference=dataset is None)
             state = tuned.policy.route(sample.probabilities)
             cascade = Cascade(
                 grades=list(stages.scale.names),

@@ -18,8 +18,6 @@ MAX_TARGETS = 32
 RANKED_SHARE = 1 / 3
 WRONG_SHARE = 0.15
 """The share of episodes with one wrong grade, so that the update does not stake a query on a single grade."""
-LONE_WRONG_SHARE = 0.15
-"""The same where only one grade is known, and no other can outvote it."""
 
 
 class LabelledQuery(NamedTuple):
@@ -110,7 +108,7 @@ def sample_episodes(kernel: np.ndarray, queries: Sequence[LabelledQuery], rng: n
             known, hidden = order[:count], order[count:]
             targets = rng.permutation(hidden)[: np.clip(len(rows) // 8, 6, MAX_TARGETS)]
             shown = grades[known]
-            if rng.random() < (WRONG_SHARE if count > 1 else LONE_WRONG_SHARE):
+            if rng.random() < WRONG_SHARE:
                 shown[-1] = np.roll(shown[-1], rng.integers(1, grades.shape[1]))
             evidence = KnownQuery(kernel, pairs.take(known), shown).evidence(pairs.take(targets))
             parts.append((rows[targets], np.full(len(targets), group), grades[targets], evidence))
