@@ -15,6 +15,7 @@ from autorel.evaluation.metrics import calibration_error, coverage_curve, qualit
 from autorel.evaluation.slices import slices
 from autorel.routing.calibrators import PerClassIsotonic
 from autorel.routing.combiners import Remapped, Separate
+from autorel.routing.known_curve import accuracy_by_known
 from autorel.routing.remap import Remap
 from autorel.routing.router import VOTE_NAME, Prediction, RouteState
 from autorel.routing.skill import majority_accuracy
@@ -86,6 +87,7 @@ class Evaluation:
             grades=cascade.grades,
             majority_accuracy=majority_accuracy(test.labels),
             cascade=self._router(self.state, cascade.router, cascade.kind),
+            known=accuracy_by_known(cascade.routing, self.rows),
             never_given=self._never_given(),
             by={column: slices(values, test, self.right) for column, values in self.by.items()},
             stages={name: self._stage(index) for index, name in enumerate(cascade.names)},

@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from autorel.routing.known_curve import KnownPoint
+
 
 class Interval(Struct):
     value: float
@@ -97,6 +99,7 @@ class Metrics(Struct):
     grades: list[str]
     majority_accuracy: float
     cascade: RouterQuality
+    known: list[KnownPoint]
     never_given: dict[str, float]
     by: dict[str, list[Slice]]
     stages: dict[str, StageQuality]

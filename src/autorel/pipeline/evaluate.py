@@ -9,7 +9,7 @@ from autorel.evaluation.results import LearningCurve
 from autorel.pipeline.command import Result, command
 from autorel.pipeline.slicing import columns_of_test_rows
 from autorel.pipeline.tracking import Tracker, tracking
-from autorel.report.page import MAX_SLICES, cautions, evaluation_page, headline
+from autorel.report.page import MAX_SLICES, cautions, evaluation_page, headline, known_sentence
 from autorel.settings.project import EvaluateSettings
 from autorel.store.workdir import Workdir
 from autorel.tables.writing import write_table
@@ -53,6 +53,8 @@ def report_on(
     for column, slices in metrics.by.items():
         shown = [list(msgspec.structs.astuple(each)) for each in slices[:MAX_SLICES]]
         tables.append(format_table([column, "pairs", "queries", "accuracy", "low", "high", "commonest grade"], shown))
-    lines = [headline(evaluation), *cautions(evaluation), f"The report is in {workdir.report / 'report.html'}"]
-    summary = "\n".join(["\n\n".join(tables), *lines])
+    lines = [headline(evaluation), known_sentence(evaluation), *cautions(evaluation)]
+    summary = "\n".join(
+        ["\n\n".join(tables), *filter(None, lines), f"The report is in {workdir.report / 'report.html'}"]
+    )
     return Result(metrics, summary, page, {"predictions": evaluation.predictions})

@@ -8,6 +8,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentF
 from autorel.evaluation.evaluation import Evaluation
 from autorel.evaluation.results import LearningCurve
 from autorel.report.html import BLUE, GREY, ORANGE
+from autorel.routing.known_curve import KnownPoint
 
 MAX_GRADES_DRAWN = 8
 
@@ -15,6 +16,8 @@ MAX_GRADES_DRAWN = 8
 def figures(evaluation: Evaluation) -> dict[str, Figure]:
     drawn = {"cost": _cost(evaluation), "coverage": _coverage(evaluation), "confusion": _confusion(evaluation)}
     drawn["reliability"] = _reliability(evaluation)
+    if evaluation.metrics.known:
+        drawn["known"] = _known(evaluation.metrics.known)
     if evaluation.learning_curve:
         drawn["learning"] = _learning(evaluation.learning_curve)
     return drawn
@@ -100,9 +103,20 @@ def _confusion(evaluation: Evaluation) -> Figure:
     return figure
 
 
-def _learning(curve: LearningCurve) -> Figure:
-    figure, axes = _accuracy_axes("Training pairs", 2.8)
-    pairs, values, lows, highs = np.array([(p.pairs, p.value, p.low, p.high) for p in curve.points]).T
-    axes.fill_between(pairs, lows, highs, color=BLUE, alpha=0.15, linewidth=0)
-    axes.plot(pairs, values, "o-", color=BLUE)
+def _with_intervals(across: str, points: list[tuple[int, float, float, float]]) -> tuple[Figure, Axes]:
+    """A line through points of a position, an accuracy and the ends of its interval."""
+    figure, axes = _accuracy_axes(across, 2.8)
+    positions, values, lows, highs = np.array(points).T
+    axes.fill_between(positions, lows, highs, color=BLUE, alpha=0.15, linewidth=0)
+    axes.plot(positions, values, "o-", color=BLUE)
+    return figure, axes
+
+
+def _known(points: list[KnownPoint]) -> Figure:
+    figure, axes = _with_intervals("Known grades of the query", [(p.known, p.accuracy, p.low, p.high) for p in points])
+    axes.set_xticks([point.known for point in points])
     return figure
+
+
+def _learning(curve: LearningCurve) -> Figure:
+    return _with_intervals("Training pairs", [(p.pairs, p.value, p.low, p.high) for p in curve.points])[0]

@@ -20,6 +20,17 @@ def headline(evaluation: Evaluation) -> str:
     )
 
 
+def known_sentence(evaluation: Evaluation) -> str:
+    """What people's grades of a query add on its other pairs, if the test rows can measure that."""
+    if not (points := evaluation.metrics.known):
+        return ""
+    none, most = points[0], points[-1]
+    return (
+        f"On the {most.queries:,} test queries with more than {most.known} pairs, knowing {most.known} of a query's "
+        f"grades takes the accuracy on its other pairs from {none.accuracy:.1%} to {most.accuracy:.1%}."
+    )
+
+
 def cautions(evaluation: Evaluation) -> list[str]:
     """What a user must know before relying on the labels."""
     metrics, notes = evaluation.metrics, []
@@ -36,5 +47,9 @@ def evaluation_page(evaluation: Evaluation) -> str:
     with style():
         charts = {name: svg(figure) for name, figure in figures(evaluation).items()}
     context = {"cascade": evaluation.cascade, "mistakes": evaluation.mistakes, "m": evaluation.metrics}
-    context |= {"cautions": cautions(evaluation), "max_slices": MAX_SLICES}
+    context |= {
+        "cautions": cautions(evaluation),
+        "known_sentence": known_sentence(evaluation),
+        "max_slices": MAX_SLICES,
+    }
     return render("evaluation.html", headline=headline(evaluation), charts=charts, **context)
