@@ -6,8 +6,6 @@ Each column is a cascade of its own. The file has `query`, `label` and a column 
 """
 
 import argparse
-import contextlib
-import io
 import tempfile
 
 import numpy as np
@@ -22,7 +20,7 @@ def measure(table, column, calibration_queries, seed):
     split = np.where(table["query"].isin(queries[: calibration_queries or len(queries) // 2]), "calibration", "test")
     judge = column.rsplit(".", 1)[0]
     scores = table[["query", "label"]].assign(split=split, **{column: table[judge]})
-    with tempfile.TemporaryDirectory() as workdir, contextlib.redirect_stderr(io.StringIO()):
+    with tempfile.TemporaryDirectory() as workdir:
         autorel.cascade(scores=scores, costs=[1], workdir=workdir, force=True)
         metrics = autorel.evaluate(workdir=workdir)
     served, stage = metrics["cascade"], metrics["stages"][judge]

@@ -192,7 +192,12 @@ class Tuner:
         """The cheapest candidate that meets an accuracy target."""
         passed, failed = [], []
         for kind, share in self._kinds(target).items():
-            candidates, bounds = self._test(kind, self.rules(kind, target), target, share)
+            rules = self.rules(kind, target)
+            if target.drop is not None and self.router == "fused":
+                # A rule dearer than the best stage is never chosen, and its failure would end the sequence.
+                limit = self._best_stage.cost * SAME_COST
+                rules = [rule for rule in rules if self.fits[kind].held_out.cost(rule) <= limit]
+            candidates, bounds = self._test(kind, rules, target, share)
             passed += candidates
             failed += bounds
         if target.drop is None and not passed:
