@@ -2,6 +2,7 @@
 
 python benchmarks/routing.py simulated            cost at the large stage's accuracy, with ucci-router beside it
 python benchmarks/routing.py real DATA/*.parquet  the same on real score tables
+python benchmarks/routing.py default DATA/*.parquet    the default cascade's accuracy, kappa and calibration
 python benchmarks/routing.py guarantee            how often a target is missed or refused; --tables for real data
 python benchmarks/routing.py intervals DATA/*.parquet  how often a 90% interval holds the truth
 python benchmarks/routing.py skill DATA/*.parquet      which stages show skill, and how often shuffled labels do
@@ -24,7 +25,7 @@ from simulate_scores import simulate
 from autorel.console import format_table
 from autorel.data.scores import Scores, read_score_table
 from autorel.errors import AutorelError
-from autorel.evaluation.metrics import calibration_error
+from autorel.evaluation.metrics import calibration_error, quality
 from autorel.routing.crossfit import Predictions, Sample
 from autorel.routing.router import Thresholds
 from autorel.routing.search import Sweep
@@ -116,6 +117,17 @@ def real(arguments):
             rows.append([Path(path).stem, confidences, tuned[0].kind, *figures, calibration_error(confidence, right)])
     header = ["table", "confidence (ours, paper)", "kind", "accuracy", "paper's", "gain in points", "cost", "paper's"]
     print(format_table([*header, "paper's cost / ours", "ECE"], rows))
+
+
+def default(arguments):
+    rows = []
+    for path in arguments.tables:
+        calibration, test = (population(path, split) for split in ("calibration", "test"))
+        tuned = Tuner(calibration, "fused", None, Sweep()).tune(Target())
+        state = tuned.policy.route(test.probabilities)
+        figures = quality(test.labels, state.grade, state.confidence, state.mean_cost(test.costs))
+        rows.append([path, tuned.kind, figures.accuracy, figures.kappa, figures.ece, figures.cost])
+    print(format_table(["table", "kind", "accuracy", "kappa", "ECE", "cost"], rows))
 
 
 def population(path, split=None):
@@ -277,6 +289,8 @@ if __name__ == "__main__":
     command.add_argument("--noise", type=float, nargs="+", default=[0.2, 0.4, 0.45, 0.5, 0.55, 0.7])
     command.add_argument("--seeds", type=int, nargs="+", default=[101, 102])
     (command := commands.add_parser("real")).set_defaults(run=real)
+    command.add_argument("tables", nargs="+")
+    (command := commands.add_parser("default")).set_defaults(run=default)
     command.add_argument("tables", nargs="+")
     (command := commands.add_parser("guarantee")).set_defaults(run=guarantee)
     command.add_argument("--queries", type=int, nargs="+", default=[100, 500])
