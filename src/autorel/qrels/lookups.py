@@ -21,6 +21,8 @@ from autorel.tables.files import File, find_files
 from autorel.tables.frames import as_arrow, with_columns
 from autorel.tables.text import fold
 
+PANDAS_INDEX = "__index_level_0__"
+
 
 class Lookups(Joiner):
     """Fills in what a table lacks: whole columns, and empty cells of its query and title. Its own text stands.
@@ -135,7 +137,7 @@ class Lookups(Joiner):
         """
         roles = [role for role in vars(self.columns) if role != entity.text]
         skipped = {fold(name) for role in roles for each in (self.columns, USUAL) for name in each.names(role)}
-        skipped |= {"grade", "confidence", "stage", *(["split"] if entity is PRODUCT else [])}
+        skipped |= {"grade", "confidence", "stage", PANDAS_INDEX, *(["split"] if entity is PRODUCT else [])}
         own, wanted = lookup.columns.names(entity.text), self.columns.names(entity.text)
         renamed = dict(zip(map(fold, own), wanted, strict=True)) if len(own) == len(wanted) else {}
         for name, column in zip(lookup.table.column_names, lookup.table.columns, strict=True):
