@@ -139,7 +139,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "", leaves: Sequence[str] =
 
 class ColumnKeys(TypedDict, total=False):
     query: Annotated[str, "The column with the query's text, if it is not `query`."]
-    title: Annotated[str | list[str], "The column with the product's text, if it is not `title`. A list is joined."]
+    title: Annotated[str | list[str], "The column with the product's text, if it is not `title`, or a list of them."]
     label: Annotated[str | list[str], "The column with people's grades, if it is not `label`, or one for each rater."]
     query_id: Annotated[str, "The column with the query's id, if it is not `query_id`."]
     product_id: Annotated[str, "The column with the product's id, if it is not `product_id`."]
