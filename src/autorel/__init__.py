@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from autorel.pipeline.fit import fit
     from autorel.pipeline.review import review
     from autorel.pipeline.search import search
+    from autorel.pipeline.serve import serve
     from autorel.pipeline.train import train
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "fit",
     "review",
     "search",
+    "serve",
     "train",
 ]
 

@@ -14,6 +14,7 @@ from autorel.settings.export import ExportSettings
 from autorel.settings.project import CascadeSettings, EvaluateSettings, FitSettings, TrainSettings
 from autorel.settings.review import ReviewSettings
 from autorel.settings.search import SearchSettings
+from autorel.settings.serve import ServeSettings
 from autorel.settings.values import as_typed, parse_value
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ COMMANDS: dict[str, type[Settings]] = {
     "evaluate": EvaluateSettings,
     "annotate": AnnotateSettings,
     "search": SearchSettings,
+    "serve": ServeSettings,
     "compare": CompareSettings,
     "review": ReviewSettings,
     "export": ExportSettings,
