@@ -82,12 +82,12 @@ def load(data: Path, scores: Path, cache: Path) -> tuple[pd.DataFrame, np.ndarra
     pairs, scored = ranked_pairs(data, cache).sort_values("query_id", kind="stable"), pd.read_parquet(scores)
     labels = pairs["label"].astype(str).tolist()
     pairs["grade"] = infer_scale(labels, str(data)).encode(labels, str(data))
-    keys = [
-        [pair_key(clean(q), clean(t)) for q, t in zip(each["query"], each["title"], strict=True)]
-        for each in (scored, pairs)
-    ]
-    rows = {key: row for row, key in enumerate(keys[0])}
-    return pairs, scored.filter(like="minilm.p").to_numpy(float)[[rows[key] for key in keys[1]]]
+    keys = []
+    for table in (scored, pairs.sort_values("row")):  # Without titles, pairs go by their order in a query.
+        names = table["title"].map(clean) if "title" in scored else table.groupby("query").cumcount().astype(str)
+        keys.append(pd.Series(map(pair_key, table["query"].map(clean), names), table.index))
+    rows = keys[1][pairs.index].map(dict(zip(keys[0], range(len(scored)), strict=True)))
+    return pairs, scored.filter(like="minilm.p").to_numpy(float)[rows]
 
 
 def case(pairs: pd.DataFrame, probabilities: np.ndarray, gains: np.ndarray, names: tuple, job: str, model: str) -> Case:

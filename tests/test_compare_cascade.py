@@ -134,3 +134,20 @@ def test_labels_on_another_scale_are_not_mixed_with_the_cascades(compare, workdi
     keys = ("labels=other.csv", *TEXT)
     assert "annotate=false" in refusal("compare", f"workdir={workdir}", "runs=a.run", "output=out", *keys)
     assert compare(*keys, "annotate=false")["gains"] == [0, 10]
+
+
+def test_an_audit_of_pairs_takes_the_demos_own_queries_and_outlasts_its_cascade(compare, workdir, autorel):
+    save(table := demo.generate(40))
+    ranks = np.arange(len(table)) % 6
+    write_table(table.drop_columns("label").append_column("rank", pa.array(ranks + 1)), "b.csv")
+    keys = ("runs=[a.run,b.csv]", "k=3", *TEXT)
+    alone = compare(*keys)
+    assert f"agreed with people on {alone['model_accuracy']:.1%} of test pairs" in alone["basis"]
+    assert "by a model's grades alone" in alone["verdicts"][0]
+
+    autorel("review", "pick=decisive", f"workdir={workdir}", *keys, "size=60", "output=q.parquet")
+    truth = table.select(["query_id", "product_id", "label"])
+    write_table(pq.read_table("q.parquet").drop_columns("label").join(truth, ["query_id", "product_id"]), "filled.csv")
+    expected = compare(*keys, "human=filled.csv")["differences"]["b"]["corrected"]
+    (workdir / "cascade.json").unlink()
+    assert compare(*keys, "human=filled.csv")["differences"]["b"]["corrected"] == pytest.approx(expected)

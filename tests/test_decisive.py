@@ -1,6 +1,8 @@
 """The weekly job: ``review pick=decisive``, then ``compare human=``, and the gate."""
 
 import csv
+import shutil
+import subprocess
 from datetime import date
 from pathlib import Path
 
@@ -305,3 +307,9 @@ def test_review_refuses_what_it_cannot_draw(week, refusal, keys, words):
     save("all.csv", QUERIES, label=NAMES[week[0]])
     assert words in refusal(*REVIEW, "output=q.csv", *keys)
     assert not Path("q.csv").exists()
+
+
+@pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint on the PATH")
+def test_the_documented_workflow_passes_actionlint():
+    page = (Path(__file__).parents[1] / "docs/shipping.md").read_text()
+    subprocess.run(["actionlint", "-"], input=page.split("```yaml\n")[1].split("```")[0], text=True, check=True)

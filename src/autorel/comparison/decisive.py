@@ -12,7 +12,9 @@ from autorel.comparison.expected_ndcg import Pool
 from autorel.comparison.intervals import Interval
 from autorel.comparison.judged_runs import AuditPlan, JudgedRuns
 from autorel.comparison.pair_audit import AuditedMean, PairAudit, chances, draw_priorities, importances
+from autorel.data.pairs import TITLE_FIELDS, with_fields
 from autorel.errors import AutorelError
+from autorel.inference.outputs import distributions
 from autorel.qrels.catalogue import product_of, query_of
 from autorel.qrels.inputs import InputTable
 from autorel.qrels.judgements import UNJUDGED, Judgements, find
@@ -66,6 +68,8 @@ def plan_audit(judged: JudgedRuns, pairs: np.ndarray, known: np.ndarray, seed: i
     priority[ungraded] = draw_priorities(importance[ungraded], seed)
     lists = pa.FixedSizeListArray.from_arrays(probabilities.ravel(), probabilities.shape[1])
     table = judged.table(pairs, known=known, importance=importance, priority=priority, probabilities=lists)
+    if any(fields := judged.texts(pairs, strict=False).fields[TITLE_FIELDS]):
+        table = with_fields(table, {TITLE_FIELDS: fields})
     return table.sort_by("priority")
 
 
@@ -223,7 +227,7 @@ def _distributions(judged: JudgedRuns, pairs: np.ndarray, known: np.ndarray) -> 
     asked, answers = judged.ask(pairs[~graded & ~labelled], Judgements(pairs[people], known[people], people))
     if answers is not None:
         answered = answers["grade"].to_numpy() != UNJUDGED
-        probabilities[_rows(asked[answered], pairs)] = np.eye(counts.shape[1])[answers["grade"].to_numpy()[answered]]
+        probabilities[_rows(asked[answered], pairs)] = distributions(answers)[answered]
     return probabilities
 
 

@@ -121,7 +121,11 @@ class JudgedRuns:
                 f"{self.model.cascade.scale}. Name another workdir=, list all grades with grades=[…], "
                 "or leave pairs unjudged with annotate=false."
             )
-        return pairs[rows], self.model.grade(texts.take(rows))
+        if known is None:
+            return pairs[rows], self.model.grade(texts.take(rows))
+        useful = ~known.by_model & np.isin(query_of(known.pairs), query_of(pairs))
+        known_texts = self.texts(known.pairs[useful], strict=False)
+        return pairs[rows], self.model.grade(texts.take(rows), known_texts, known.grades[useful])
 
     def fill(self) -> None:
         if not self.model or not self.depth:

@@ -25,7 +25,7 @@ def sources_of(project: Project[JudgementSettings], key: str) -> list[InputTable
     sources = [read_input(file, state.columns, state.encoding, content) for file in files_of(project.settings, key)]
     # A review queue may have been through a spreadsheet, which turns the id 007 into 7.
     if content == "labels":
-        return [replace(each, table=restored(each.table, project.home)) for each in sources]
+        return [replace(each, table=restored(each.table, project.home, each.file.name)) for each in sources]
     return sources
 
 

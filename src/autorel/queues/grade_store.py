@@ -12,9 +12,10 @@ import pyarrow as pa
 
 from autorel.console import say
 from autorel.data.labels import Labelled, labelled_table
+from autorel.data.pairs import TITLE_FIELDS, with_fields
 from autorel.data.ratings import merge_ratings
 from autorel.data.splits import TRAIN
-from autorel.queues.queues import ADAPTIVE, ID, LABEL, Queue, load_queue
+from autorel.queues.queues import ADAPTIVE, FIELDS, ID, LABEL, Queue, load_queue
 from autorel.queues.responses import GradedQueue, Response
 from autorel.store import documents
 from autorel.store.workdir import Workdir
@@ -154,7 +155,10 @@ def with_reviewed(labelled: Labelled, workdir: Workdir) -> Labelled:
             notes.append(f" Left out {len(pairs):,} that {reason}.")
             counted |= pairs
     ratings = np.where(usable, [grade for _, _, grade in given], -1)[:, None]
-    added = labelled_table(queries, titles, splits, *merge_ratings(keys, ratings, len(labelled.scale)))
+    firsts, *merged = merge_ratings(keys, ratings, len(labelled.scale))
+    added = labelled_table(queries, titles, splits, firsts, *merged)
+    fields = [queue.rows[FIELDS][row].as_py() if FIELDS in queue.rows.column_names else "" for queue, row, _ in given]
+    added = with_fields(added, {TITLE_FIELDS: fields}, firsts) if any(fields) else added
     say(f"Added {len(added):,} pairs from review.{''.join(notes)}")
     return replace(labelled, table=pa.concat_tables([labelled.table, added], promote_options="permissive"))
 

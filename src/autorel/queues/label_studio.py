@@ -10,6 +10,7 @@ import msgspec
 from autorel.data.grades import Scale
 from autorel.errors import AutorelError
 from autorel.queues.queues import ID, LABEL, Queue
+from autorel.tables.formats.labelling import label_studio_responses
 from autorel.tables.text import as_text
 
 MAX_TASKS, MAX_BYTES = 250_000, 50_000_000
@@ -58,45 +59,12 @@ def labelling_config(queue: Queue) -> bytes:
     return "\n".join(lines).encode()
 
 
-class Result(msgspec.Struct):
-    from_name: str = ""
-    type: str = ""
-    value: dict[str, Any] = {}
-
-
-class Annotation(msgspec.Struct):
-    result: list[Result] = []
-    was_cancelled: bool = False
-    completed_by: Any = None
-
-    @property
-    def rater(self) -> str:
-        """Exports give the user's id, alone or in an object."""
-        user = as_text(self.completed_by.get("id") if isinstance(self.completed_by, dict) else self.completed_by)
-        return user and f"label-studio-{user}"
-
-
-class Task(msgspec.Struct):
-    """``predictions`` is left out on purpose: those are the model's grades."""
-
-    data: dict[str, Any]
-    annotations: list[Annotation] = []
-
-
 def exported_labels(records: list[dict[str, Any]], source: str) -> Iterator[tuple[str, str, str]]:
     """An id, a label and the rater (if named) for each annotation that someone finished."""
     try:
-        exported = msgspec.convert(records, list[Task])
-    except msgspec.ValidationError as error:
-        raise AutorelError(f"{source} is not a Label Studio export ({error}). Export the project as JSON.") from error
-    for task in exported:
-        id = as_text(task.data.get(ID))
-        for annotation in task.annotations:
-            results = [result for result in annotation.result if result.type == "choices"]
-            results = [result for result in results if result.from_name == LABEL] or results
-            choices = [choice for result in results for choice in result.value.get("choices") or []]
-            if annotation.was_cancelled or not choices:
-                continue
-            if len(choices) > 1:
-                raise AutorelError(f"{source}: an annotation of {id} has {len(choices)} choices. Leave it one grade.")
-            yield id, as_text(choices[0]), annotation.rater
+        for task in records:
+            for rater, answers in label_studio_responses(task):
+                label = answers.get(LABEL) or " + ".join(map(as_text, answers.values()))
+                yield as_text(task["data"].get(ID)), as_text(label), rater
+    except (AttributeError, KeyError, TypeError) as error:
+        raise AutorelError(f"{source} is not a Label Studio export. Export the project as JSON.") from error

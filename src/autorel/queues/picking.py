@@ -13,10 +13,10 @@ import pyarrow as pa
 
 from autorel.console import progress
 from autorel.data.grades import Scale
-from autorel.data.pairs import IDS
+from autorel.data.pairs import IDS, TITLE_FIELDS, Pairs
 from autorel.data.splits import TRAIN, assign_splits
 from autorel.errors import AutorelError
-from autorel.queues.queues import Pick
+from autorel.queues.queues import FIELDS, Pick
 from autorel.store.workdir import HUMAN
 from autorel.tables.cells import texts, to_numbers
 from autorel.tables.columns import Columns, find_column, has_columns
@@ -35,6 +35,7 @@ class Row(NamedTuple):
     grade: int
     confidence: float | None
     by_model: bool
+    title_fields: str
 
 
 Drawn = tuple[float, object, Row]
@@ -144,7 +145,10 @@ class Picker:
         by_model = [bool(grade >= 0 and stage != HUMAN) for grade, stage in zip(grades, column("stage"), strict=True)]
         ids = [column(columns.names(role)[0]) for role in IDS]
         stated = [None if np.isnan(value) else value for value in confidences.tolist()]
-        return map(Row, *ids, *columns.pairs(table), grades.tolist(), stated, by_model)
+        pairs = Pairs.read(table, columns, [TITLE_FIELDS])
+        return map(
+            Row, *ids, pairs.queries, pairs.titles, grades.tolist(), stated, by_model, pairs.fields[TITLE_FIELDS]
+        )
 
 
 WANTED = {
@@ -157,7 +161,7 @@ WANTED = {
 def _table(rows: list[Row]) -> pa.Table:
     """A row that was drawn twice is asked about once, and counts twice."""
     weights = Counter(rows)
-    kinds = [*[pa.string()] * 4, pa.int64(), pa.float64(), pa.bool_()]
-    columns = dict(zip(Row._fields, map(pa.array, zip(*weights, strict=True), kinds), strict=True))
-    absent = [name for name in IDS if not any(columns[name].to_pylist())]
+    kinds = [*[pa.string()] * 4, pa.int64(), pa.float64(), pa.bool_(), pa.string()]
+    columns = dict(zip([*Row._fields[:-1], FIELDS], map(pa.array, zip(*weights, strict=True), kinds), strict=True))
+    absent = [name for name in (*IDS, FIELDS) if not any(columns[name].to_pylist())]
     return pa.table(columns | {"weight": list(weights.values())}).drop_columns(absent)

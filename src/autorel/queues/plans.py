@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from autorel.queues.queues import TEXTS, Queue, QueueInfo
+from autorel.queues.queues import FIELDS, TEXTS, Queue, QueueInfo
 from autorel.store import documents
 from autorel.store.workdir import Workdir
 from autorel.tables.writing import write_table
@@ -49,7 +49,7 @@ def plan_rows(origins: Iterable[tuple[Queue, int]]) -> dict[str, list[int]]:
 
 def queue_of(plan: pa.Table, info: QueueInfo, rows: np.ndarray, chances: np.ndarray) -> Queue:
     """``chances`` has each row's chance of being drawn, in this round or an earlier one."""
-    table, count = plan.select([name for name in TEXTS if name in plan.column_names]).take(rows), len(rows)
+    table, count = plan.select([name for name in (*TEXTS, FIELDS) if name in plan.column_names]).take(rows), len(rows)
     columns = {"grade": [-1] * count, "by_model": [False] * count, "weight": [1] * count}
     for name, values in (columns | {PLAN_ROW: rows, "chance": chances}).items():
         table = table.append_column(name, pa.array(values))

@@ -10,6 +10,7 @@ import msgspec
 import pyarrow as pa
 
 from autorel.data.grades import Scale
+from autorel.data.pairs import PREFIX, TITLE_FIELDS
 from autorel.errors import AutorelError
 from autorel.store import documents
 from autorel.store.workdir import Workdir
@@ -22,6 +23,8 @@ ID, LABEL = "review_id", "label"
 ID_FORM = re.compile(r"(r[0-9a-f]{10})-[0-9]+")
 """It opens with a letter, so that no spreadsheet takes it for a number or a date."""
 TEXTS = ("query_id", "product_id", "query", "title")
+FIELDS = PREFIX + TITLE_FIELDS
+"""Where several columns make up a title, a queue keeps them apart in this column too, for the next fit."""
 
 Pick = Literal["uncertain", "random", "queries", "decisive"]
 UNJUDGED: Final = "unjudged"
@@ -134,7 +137,7 @@ def refuse_slipped_ids(table: pa.Table, index: QueueIndex, source: str) -> None:
                 )
 
 
-def restored(table: pa.Table, workdir: Workdir, source: str = "A filled queue") -> pa.Table:
+def restored(table: pa.Table, workdir: Workdir, source: str) -> pa.Table:
     """A filled queue with its ids and text as they were before any spreadsheet. Other tables stay as they are."""
     ids, index = find_column(table, ID), QueueIndex(workdir)
     refuse_slipped_ids(table, index, source)
