@@ -139,6 +139,18 @@ def test_quadratic_kappa_keeps_the_distance_across_a_grade_that_does_not_occur()
     assert quality(labels, grades, np.ones(200), 1).quadratic_kappa == pytest.approx(expected)
 
 
+def test_the_report_opens_with_new_and_known_queries_beside_the_commonest_grade(autorel, table):
+    table["label"] = np.where(table.index % 3, table.index // 40 % 4, table["label"])  # Most of a query's labels agree.
+    table["ranker.score"] = table["label"] + np.random.default_rng(0).normal(scale=2, size=len(table))
+    printed, metrics, _ = tuned_and_measured(autorel, table, "stages=[ranker]")
+    none, *_, most = metrics["known"]
+    assert (none["known"], most["known"], most["low"] > none["high"]) == (0, 10, True)
+    opening = Path("runs/main/report/report.html").read_text().split("</table>")[0].split('id="trust"')[1]
+    for accuracy in (metrics["cascade"]["accuracy"], most["accuracy"], metrics["majority_accuracy"]):
+        assert f"{accuracy:.1%}" in opening
+    assert f"to {most['accuracy']:.1%}" in printed
+
+
 def test_accuracy_by_a_column_equals_pandas(autorel, refusal, table):
     table["Category"] = np.random.default_rng(0).choice(["<b>sofas</b>", "lamps", ""], len(table))
     answers = tuned_and_measured(autorel, table, "stages=[weak]")[2]
