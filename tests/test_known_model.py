@@ -163,3 +163,10 @@ def test_balanced_grades_have_peoples_shares(names):
     grades = Balance.fit(chances, labels, Scale(names)).grades(chances)
     assert np.bincount(grades).tolist() == np.bincount(labels).tolist()
     assert np.corrcoef(grades, labels)[0, 1] > 0.2
+
+
+def test_informed_pairs_have_cuts_of_their_own(policy):
+    scores, scale = score_table(40, 16, 6), Scale(("a", "b", "c"))
+    policy = msgspec.structs.replace(policy, rule=Thresholds.alone(0))
+    plain, own = (Balance.of(policy, scores, scale, model) for model in (None, policy.known))
+    assert own.cuts[0] < plain.cuts[0] < plain.cuts[1] < own.cuts[1]

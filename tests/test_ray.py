@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import pyarrow.parquet as pq
 from test_jobs import many_pairs
+from test_known import informed, pairs  # noqa: F401
 from test_prompted_remote import mock, served  # noqa: F401
 
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
@@ -36,8 +37,8 @@ finally:
 
 def test_two_nodes_with_killed_workers_give_the_local_output(autorel, fitted):
     many_pairs(18_000)
-    with Path("in.csv").open("a", encoding="utf-8") as pairs:
-        pairs.write("沙發,貓糧\n")  # Its reason has to come back from an actor.
+    with Path("in.csv").open("a", encoding="utf-8") as file:
+        file.write("沙發,貓糧\n")  # Its reason has to come back from an actor.
     job = ["annotate", f"workdir={fitted}", "input=in.csv", "chunk_rows=300"]
     autorel(*job, "output=local.csv", "device=cpu")
     command = [sys.executable, "-m", "autorel", *job, "output=ray.csv", "engine=ray", "ray.actors=[1,1]"]
@@ -45,15 +46,16 @@ def test_two_nodes_with_killed_workers_give_the_local_output(autorel, fitted):
     assert Path("ray.csv").read_bytes() == Path("local.csv").read_bytes()
 
 
-def test_its_own_ray_listens_on_loopback_only(fitted):
-    many_pairs(600)
-    words = ["annotate", f"workdir={fitted}", "input=in.csv", "output=out.csv", "engine=ray"]
-    job, addresses = psutil.Popen([sys.executable, "-m", "autorel", *words]), set()
+def test_its_own_ray_listens_on_loopback_only_and_uses_known_grades(autorel, informed, pairs):  # noqa: F811
+    words = ["annotate", f"workdir={informed}", "input=in.csv", "known=known.csv", "probabilities=true"]
+    assert "informed" in autorel(*words, "output=local.csv", "device=cpu").split()
+    job, addresses = psutil.Popen([sys.executable, "-m", "autorel", *words, "output=ray.csv", "engine=ray"]), set()
     while job.poll() is None:
         own = {job.pid, *(child.pid for child in job.children(recursive=True))}
         addresses |= {c.laddr.ip for c in psutil.net_connections() if c.pid in own and c.status == "LISTEN"}
         time.sleep(0.5)
     assert job.returncode == 0
+    assert Path("ray.csv").read_bytes() == Path("local.csv").read_bytes()
     assert addresses
     assert all(ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback for address in addresses)
 

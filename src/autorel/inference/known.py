@@ -1,7 +1,7 @@
 """People's grades for some pairs, and their evidence about the other pairs of the same queries."""
 
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -45,7 +45,7 @@ class Known:
     Without ``informs``, a grade serves only the very same query and title, as in jobs that format 1 began.
     """
 
-    queries: Mapping[str, QueryGrades] = field(default_factory=dict)
+    queries: MutableMapping[str, QueryGrades] = field(default_factory=dict)
     informs: bool = True
 
     @classmethod

@@ -14,6 +14,7 @@ import numpy as np
 from autorel.atomic import write_bytes
 from autorel.console import say
 from autorel.data.pairs import Pairs
+from autorel.data.scores import Scores
 from autorel.errors import AutorelError
 from autorel.inference.cache import Cache
 from autorel.inference.known import NO_GRADES, Known
@@ -69,8 +70,9 @@ class Labeller:
         self.fields = fields_read(self.kinds.values())
         self.scorers: dict[int, Scorer] = {}
         self.cut = 0
-        self._known_model = known_model or self.cascade.routing.known
+        self._known_model, self._said_no_update = known_model or self.cascade.routing.known, False
         self._caches = {stage: Cache(len(self.cascade.grades)) for stage in self.path}
+        self._balances: dict[bool, Balance] = {}
         self._lock = threading.RLock()
 
     @classmethod
@@ -86,8 +88,10 @@ class Labeller:
             return None
         if self._known_model is None:  # Format 1 stored none.
             say("Learning from the calibration rows how to use known grades. autorel cascade would store the result.")
-            rows = self.workdir.held_out(self.cascade).of_split("calibration")
-            self._known_model = fit_known_model(self.cascade.routing, rows)
+            self._known_model = fit_known_model(self.cascade.routing, self._calibration)
+        if not self._known_model.updates and not self._said_no_update:
+            self._said_no_update = True
+            say("Known grades serve only their own pairs: the calibration rows do not show that they help the others.")
         return self._known_model
 
     def evidence(self, pairs: Pairs, known: Known) -> Evidence | None:
@@ -99,11 +103,15 @@ class Labeller:
         return np.unique(self.workdir.trained_queries(self.cascade))
 
     @cached_property
-    def balance(self) -> Balance:
-        rows, scale = self.workdir.held_out(self.cascade).of_split("calibration"), self.cascade.scale
-        return Balance.fit(
-            self.cascade.routing.routed(rows.probabilities).distributions(len(scale)), rows.labels, scale
-        )
+    def _calibration(self) -> Scores:
+        return self.workdir.held_out(self.cascade).of_split("calibration")
+
+    def balance(self, informed: bool) -> Balance:
+        """The cuts of ``decide=balanced``, for the pairs that known grades informed or for the others."""
+        if informed not in self._balances:
+            model = self._known_model if informed else None
+            self._balances[informed] = Balance.of(self.cascade.routing, self._calibration, self.cascade.scale, model)
+        return self._balances[informed]
 
     def scorer(self, stage: int) -> Scorer:
         with self._lock:

@@ -38,7 +38,10 @@ class Output:
         if self.decide == "likeliest":
             return grades, answers["confidence"]
         chances, by_model = distributions(answers), pc.not_equal(answers["stage"], HUMAN).fill_null(False).to_numpy()
-        grades = np.where(by_model, labeller.balance.grades(chances), grades)
+        grades, informed = grades.copy(), answers["informed"].to_numpy()
+        for case in np.unique(informed[by_model]).tolist():
+            rows = by_model & (informed == case)
+            grades[rows] = labeller.balance(case).grades(chances[rows])
         return grades, pa.array(chances[np.arange(len(grades)), grades], mask=grades < 0)
 
     def columns(

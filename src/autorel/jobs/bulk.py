@@ -71,6 +71,7 @@ def run_job(job: JobSpec, labeller: Labeller, restart: bool, scheduler: Schedule
             manifest = _resume_or_start(job, labeller, folder, restart)
             if known and not manifest.informs:
                 known = job.known.read(labeller.cascade.scale, informs=False)
+            labeller.known_model(known)  # Earlier runs may have answered every chunk, and the output needs it too.
             stats = _answer(Chunks(folder, job.columns, known), manifest.chunks, labeller, scheduler, job.answers)
             _write(job, folder, len(manifest.chunks), labeller, reasons=bool(stats.reasons))
             if not stats.failed:

@@ -5,6 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from autorel.data.grades import Scale
+from autorel.data.scores import Scores
+from autorel.routing.episodes import labelled_queries, sample_episodes
+from autorel.routing.known import Evidence, KnownModel
+from autorel.routing.policy import Policy
 
 
 def expected_grades(distributions: np.ndarray, scale: Scale) -> np.ndarray:
@@ -30,6 +34,18 @@ class Balance:
         cuts, below = np.r_[-np.inf, (values[:-1] + values[1:]) / 2, np.inf], np.r_[0, np.cumsum(counts)]
         wanted = np.cumsum(np.bincount(labels, minlength=len(scale)))[:-1]
         return cls(scale, cuts[[np.abs(below - count).argmin() for count in wanted]])
+
+    @classmethod
+    def of(cls, policy: Policy, scores: Scores, scale: Scale, model: KnownModel | None = None) -> "Balance":
+        """Fit on a policy's calibration rows. With a ``model``, some of each query's grades are known."""
+        rows, evidence = np.arange(len(scores)), None
+        if model:
+            episodes = sample_episodes(
+                model.kernel, labelled_queries(scores, model.reference), np.random.default_rng(0)
+            )
+            rows, evidence = episodes.rows, Evidence(model, episodes.evidence, np.zeros(len(episodes.rows), bool))
+        routing = policy.routed(scores.probabilities[:, rows], evidence)
+        return cls.fit(routing.distributions(len(scale)), scores.labels[rows], scale)
 
     def grades(self, distributions: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.cuts, _merit(distributions, self.scale))

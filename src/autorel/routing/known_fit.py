@@ -40,14 +40,18 @@ def fit_known_model(policy: Policy, scores: Scores, seed: int = 0, reference: bo
     if not _helps(policy, max(onward, key=len), probabilities, episodes):
         return KnownModel(np.zeros(0), [])
     updates = [_fit_update(path, probabilities, episodes) for path in onward]
-    updated = {each.stages: each.distribution(probabilities[list(each.stages)], episodes.evidence) for each in updates}
+    updated = {each.stages: each.distribution(_of(each.stages, probabilities), episodes.evidence) for each in updates}
     for update in updates:
         path = update.stages
         if isinstance(policy.rule, Prices) and onward[path]:
-            features = gain_features(probabilities[list(path)], episodes.evidence, updated[path])
+            features = gain_features(_of(path, probabilities), episodes.evidence, updated[path])
             later = [updated[path + more] for more in onward[path]]
             update.gains = _fit_gains(onward[path], features, updated[path], later, seed)
     return KnownModel(kernel, updates, stage)
+
+
+def _of(path: StagePath, probabilities: np.ndarray) -> list[np.ndarray]:
+    return [probabilities[stage] for stage in path]
 
 
 def _onward(policy: Policy, probabilities: np.ndarray) -> dict[StagePath, list[StagePath]]:
@@ -58,14 +62,14 @@ def _onward(policy: Policy, probabilities: np.ndarray) -> dict[StagePath, list[S
     onward, paths = {}, [rule.path[:1]]
     while paths:
         path = paths.pop()
-        gains = policy.combiner.predict(path, list(probabilities[list(path)])).gains
+        gains = policy.combiner.predict(path, _of(path, probabilities)).gains
         onward[path] = [more for more in gains if set(more) <= set(rule.path)]
         paths += [path + more for more in onward[path] if path + more not in (*onward, *paths)]
     return onward
 
 
 def _fit_update(path: StagePath, probabilities: np.ndarray, episodes: Episodes) -> KnownUpdate:
-    features, context = regression_inputs(probabilities[list(path)], episodes.evidence)
+    features, context = regression_inputs(_of(path, probabilities), episodes.evidence)
     start = GradeRegression.averaging(len(path), features, context)
     return KnownUpdate(path, start.refitted(features, context, episodes.grades, episodes.groups))
 
@@ -77,7 +81,7 @@ def _helps(policy: Policy, path: StagePath, probabilities: np.ndarray, episodes:
     for fold in range(FOLDS):
         held = episodes.groups % FOLDS == fold
         update = _fit_update(path, probabilities[:, ~held], episodes.take(~held))
-        updated[held] = update.distribution(probabilities[list(path)][:, held], episodes.evidence[held])
+        updated[held] = update.distribution(_of(path, probabilities[:, held]), episodes.evidence[held])
     gain, error = clustered_mean((episodes.grades * (log(updated) - log(plain))).sum(1), episodes.groups)
     labels = episodes.grades.argmax(1)
     return gain > error and (updated.argmax(1) == labels).sum() >= (every_stage.state.grade == labels).sum()
