@@ -165,8 +165,10 @@ def test_balanced_grades_have_peoples_shares(names):
     assert np.corrcoef(grades, labels)[0, 1] > 0.2
 
 
-def test_informed_pairs_have_cuts_of_their_own(policy):
-    scores, scale = score_table(40, 16, 6), Scale(("a", "b", "c"))
-    policy = msgspec.structs.replace(policy, rule=Thresholds.alone(0))
-    plain, own = (Balance.of(policy, scores, scale, model) for model in (None, policy.known))
-    assert own.cuts[0] < plain.cuts[0] < plain.cuts[1] < own.cuts[1]
+def test_balanced_grades_of_informed_pairs_have_peoples_shares(policy):
+    scores, policy = score_table(90, 16, 6), msgspec.structs.replace(policy, rule=Thresholds.alone(0))
+    scores = Scores(scores.table.filter((scores.labels < 2) | (scores.groups % 3 == 0)), scores.stages, 3)
+    draws = [(query, np.arange(5), np.arange(5, len(query.rows))) for query in labelled_queries(scores, None, 6)]
+    rows, routing = route_draws(policy, policy.known, scores, draws)
+    grades = Balance.of(policy, scores, Scale(("a", "b", "c")), policy.known).grades(routing.distributions(3))
+    np.testing.assert_allclose(np.bincount(grades), np.bincount(scores.labels[rows]), atol=0.05 * len(rows))
