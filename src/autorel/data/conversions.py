@@ -5,6 +5,7 @@ one, so that a new table is converted like the one that it was tuned on.
 """
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import msgspec
 import numpy as np
@@ -15,7 +16,7 @@ from autorel.errors import AutorelError
 from autorel.tables.cells import texts, to_numbers
 
 QUANTILES = 21
-Cells = pa.Array | pa.ChunkedArray
+Cells: TypeAlias = pa.Array | pa.ChunkedArray
 
 
 class GradeConversion(msgspec.Struct, tag="grade"):

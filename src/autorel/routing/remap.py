@@ -7,6 +7,8 @@ from autorel.routing.regression import MIN_PROBABILITY, GradeRegression
 
 MAX_ROWS = 10_000
 RESAMPLES = 200
+CLEAR_LOSS = 1.645
+"""The standard errors by which kappa falls by chance one time in twenty."""
 MAX_CLUSTERS = 1000
 """Beyond this many queries, several are resampled together, which bounds the memory."""
 SLOPE_SCALE = 5.0
@@ -46,7 +48,7 @@ def _inputs(probabilities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def remap_helps(labels: np.ndarray, own: np.ndarray, remapped: np.ndarray, groups: np.ndarray) -> bool:
     """Whether cross-validated ``remapped`` grades beat a stage's ``own`` in accuracy, with no clear loss of kappa.
 
-    A loss is clear when it exceeds its standard error over resampled queries.
+    A loss is clear when it is significant at 5%, one-sided, over resampled queries.
     """
     size, clusters = 1 + max(labels.max(), own.max(), remapped.max()), groups % MAX_CLUSTERS
     weights = np.random.default_rng(0).exponential(size=(RESAMPLES, MAX_CLUSTERS))
@@ -61,4 +63,4 @@ def remap_helps(labels: np.ndarray, own: np.ndarray, remapped: np.ndarray, group
         return (agreement - chance) / np.maximum(1 - chance, 1e-9)
 
     loss = kappas(own) - kappas(remapped)
-    return bool((remapped == labels).sum() > (own == labels).sum() and loss.mean() <= loss.std())
+    return bool((remapped == labels).sum() > (own == labels).sum() and loss.mean() <= CLEAR_LOSS * loss.std())
