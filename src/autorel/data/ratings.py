@@ -117,3 +117,11 @@ def merge_ratings(
     np.add.at(votes, (merged, lower), 1 - upper_share)
     np.add.at(votes, (merged, np.minimum(lower + 1, grades - 1)), upper_share)
     return pairs[medians], nearest(given[medians]), votes
+
+
+def precedence(pick: str) -> int:
+    """How the grades of a review queue rank, by its ``pick``. Of a pair's grades, only the highest-ranked count.
+
+    A second look at a suspect label outranks ordinary grades, and the settling of a dispute outranks both.
+    """
+    return {"suspect": 1, "disputed": 2}.get(pick, 0)

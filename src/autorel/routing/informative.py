@@ -14,7 +14,6 @@ MAX_CANDIDATES = 200
 """In a larger query, only this many of the least confident pairs are compared."""
 MIN_GRADES = 2
 """A query is never settled by fewer grades, since a model can be sure of a whole query and wrong."""
-SHARED_WEIGHT = 1.0
 
 
 class OpenQuery(NamedTuple):
@@ -67,7 +66,7 @@ def _picks(kernel: np.ndarray | None, query: OpenQuery) -> Iterator[tuple[int, f
         waiting = np.ones(len(rows), bool)
         while waiting.any():
             variance = covariance.diagonal()
-            explained = SHARED_WEIGHT * covariance**2 / np.outer(variance, variance + 1)
+            explained = covariance**2 / np.outer(variance, variance + 1)
             np.fill_diagonal(explained, 1)
             gains = np.where(waiting, doubt @ explained, -1)
             waiting[best := gains.argmax()] = False
