@@ -18,7 +18,7 @@ from autorel.tables.text import fold
 
 HINT = re.compile(
     r"(.*[ _.:-])?(label|grade|rating|relevance|score|rank|position|confidence|stage|reason|split|rater)s?([ _.:-].*)?"
-    r"|p\..*|needs_review|review_id"
+    r"|p\..*|needs_review|review_id|__index_level_\d+__|unnamed: \d+|"
 )
 """The names of columns that would tell a rater what a model, a ranker or another person made of a pair."""
 

@@ -125,8 +125,7 @@ class GradingPage:
             rater = worklist.rater(opening.rater)
             if group is not None and group > worklist.groups.max():
                 raise invalid("The queue has no such query.")
-            if group is None and (group := worklist.next_group(rater)) is not None:
-                worklist.claim(rater, group)  # Before the lock is free, or two raters could be given one query.
+            worklist.claim(rater, group := worklist.next_group(rater) if group is None else group)
         query = None if group is None else views.view(rater, group)
         return self._summary(worklist) | {"query": query}
 

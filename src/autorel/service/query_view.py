@@ -66,7 +66,6 @@ class QueryViews:
         rows = worklist.rows(group)
         products = self.products(rows)
         with worklist.lock:
-            worklist.claim(rater, group)
             own, skipped = worklist.grades_of(rater), worklist.notes.skipped.get(rater, ())
             first, second = (rows[mask[rows]].tolist() for mask in worklist.tasks(rater))
         for product in products:

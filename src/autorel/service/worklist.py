@@ -29,9 +29,10 @@ Mark = int | Literal["skip"] | None
 
 
 class Notes(documents.Document):
-    """What the page keeps beside the grades: each rater's skipped rows, and the numbers of the settled groups."""
+    """What the page keeps beside the grades: each rater's skipped rows and open group, and the settled groups."""
 
     skipped: dict[str, set[int]] = {}
+    claims: dict[str, int] = {}
     settled: set[int] = msgspec.field(default_factory=set)
 
 
@@ -69,7 +70,7 @@ class Worklist:
         self._twice = (np.diff(np.ceil(np.arange(self.groups.max() + 2) * overlap - 1e-9)) > 0)[self.groups]
         self._notes_path = workdir.queues / f"{queue.name}.page.json"
         self.notes = documents.load(Notes, self._notes_path) if self._notes_path.exists() else Notes()
-        self._claims: dict[str, tuple[int, float]] = {}
+        self._last_seen = {rater: self._notes_path.stat().st_mtime for rater in self.notes.claims}
         self._graded: tuple[object, GradedQueue] = None, GradedQueue(queue)
 
     @property
@@ -98,7 +99,7 @@ class Worklist:
 
     def rater(self, name: str) -> str:
         """A rater's name as it was first given, so that "Ann" and "ann" are one person."""
-        names = [*(response.rater for response in self.graded.responses), *self.notes.skipped, *self._claims]
+        names = [*(response.rater for response in self.graded.responses), *self.notes.skipped, *self.notes.claims]
         return next((each for each in names if fold(each) == fold(name)), clean(name))
 
     def grades_of(self, rater: str) -> dict[int, list[int]]:
@@ -129,13 +130,19 @@ class Worklist:
     def next_group(self, rater: str) -> int | None:
         """The group that the rater has open if it is unfinished, or else the first that nobody else has open."""
         groups = np.unique(self.groups[np.logical_or(*self.tasks(rater))])
-        own, _ = self._claims.pop(rater, (None, 0))
-        taken = [group for group, since in self._claims.values() if time.monotonic() - since < CLAIM_SECONDS]
-        free = np.setdiff1d(groups, taken).tolist()
+        others, since = dict(self.notes.claims), time.time() - CLAIM_SECONDS
+        own = others.pop(rater, None)
+        free = np.setdiff1d(
+            groups, [group for other, group in others.items() if self._last_seen[other] > since]
+        ).tolist()
         return own if own in free else next(iter(free), None)
 
-    def claim(self, rater: str, group: int) -> None:
-        self._claims[rater] = group, time.monotonic()
+    def claim(self, rater: str, group: int | None) -> None:
+        """Note which group the rater has open, if any."""
+        self._last_seen[rater] = time.time()
+        if self.notes.claims.get(rater) != group:
+            claims = self.notes.claims | {rater: group}
+            self._keep(claims={name: claimed for name, claimed in claims.items() if claimed is not None})
 
     def mark(self, rater: str, row: int, mark: Mark) -> None:
         """Put the rater's mark for a row on the disk, in place of any earlier one. Doing so twice changes nothing."""

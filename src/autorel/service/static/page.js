@@ -7,6 +7,7 @@ const PICKS = {
   uncertain: "Uncertain pairs",
   informative: "Informative pairs",
   suspect: "Labels to check again",
+  disputed: "Disputed pairs",
   random: "Audit of random pairs",
   queries: "Audit of whole queries",
   decisive: "Audit of a comparison",
@@ -90,11 +91,9 @@ function button(key, label, action, attributes = {}, classes = "") {
   return element(`button${classes}`, { onclick, disabled: !action, ...attributes }, element("kbd", {}, key), label);
 }
 
-function navigation(state) {
-  const change = () => act(askName);
-  const links = state ? [element("a", { href: `#${queue.name}` }, "Grade")] : [];
-  if (state) links.push(element("a", { href: `#${queue.name}/disputes` }, `Disputes (${state.disputes})`));
-  nav.replaceChildren(...links, element("a", { href: location.hash || "#", title: "Change rater", onclick: change }, rater));
+function navigation(...links) {
+  const onclick = (event) => (event.preventDefault(), act(askName));
+  nav.replaceChildren(...links, element("a", { href: "#", title: "Change rater", onclick }, rater));
 }
 
 function progress({ progress: { pairs, graded, settled, left, second, queries_left }, agreement }) {
@@ -167,6 +166,7 @@ const undoKey = () => `undo ${queue.name} ${rater}`;
 const undoList = () => JSON.parse(sessionStorage[undoKey()] ?? "[]");
 
 async function save(row, mark, undo) {
+  report("Saving…");
   const state = await call(`queues/${queue.name}/mark`, { row, mark });
   sessionStorage[undoKey()] = JSON.stringify(undo.slice(-200));
   report("Saved");
@@ -186,7 +186,7 @@ async function nextQuery() {
 
 function showEnd(state) {
   const { left, second } = state.progress, undo = undoer(showQuery);
-  const rest = left || second ? "What is left is with other raters, needs a second rater, or was skipped." : "Every query is finished.";
+  const rest = left || second ? "What is left was skipped, needs a second rater, or is open in another rater's browser." : "Every query is finished.";
   show({ u: undo, Enter: nextQuery }, progress(state), element("div.card.narrow.end", {},
     element("h1", {}, "Nothing is left for you"),
     element("p", {}, rest),
@@ -205,10 +205,12 @@ function standing(product, current, before) {
 
 // `before` has the suggestions that were on screen until now, so that those which changed can flash.
 function showQuery(state, row = state.query?.next, before = new Map()) {
-  navigation(state);
+  navigation(element("a", { href: `#${queue.name}/disputes` }, `Disputes (${state.disputes})`));
   const { query } = state;
   if (!query) return showEnd(state);
-  const { products } = query, index = products.findIndex((product) => product.row === row), current = products[index];
+  const isOpen = (product) => (product.mark ?? product.known) === undefined;
+  const products = query.products.toSorted((one, other) => isOpen(one) - isOpen(other));
+  const index = products.findIndex((product) => product.row === row), current = products[index];
   const give = current && (async (mark) => {
     const next = await setMark(row, mark, current.mark);
     if (next.query.next === null && !next.query.settled) return nextQuery();
@@ -227,7 +229,7 @@ function showQuery(state, row = state.query?.next, before = new Map()) {
       element("h2", {}, query.settled ? "This query is settled" : "This query is finished"),
       element("p", {}, outlook), element("p.quiet", {}, "Go on to the next query, or choose a product to grade it too."));
   const list = element("ul.card.products", {}, products.map((product) =>
-    element("li", { ariaCurrent: String(product === current), onclick: () => act(() => (showQuery(state, product.row), scrollTo(0, 0))) },
+    element("li", { ariaCurrent: String(product === current), onclick: () => act(() => showQuery(state, product.row)) },
       element("span", { dir: "auto" }, product.title), standing(product, current, before))));
   const rubric = element("details", { open: (localStorage.rubric ?? String(innerWidth > 760)) === "true" },
     element("summary", { onclick: () => (localStorage.rubric = !rubric.open) }, "Rubric"), element("p", {}, queue.rubric));
@@ -244,6 +246,7 @@ function showQuery(state, row = state.query?.next, before = new Map()) {
       element("p.quiet.keyboard", {}, "↑ and ↓ choose another product. D opens the disputes."), rubric),
     element("section", {},
       element("p.quiet.outlook", {}, `${count(products.length, "product")}. `, query.settled && "Settled. ", hidden || outlook), list)));
+  scrollTo(0, 0);
   list.scrollTop = scrolled;
   const item = list.children[index];
   if (item && (item.offsetTop < scrolled || item.offsetTop + item.offsetHeight > scrolled + list.clientHeight)) {
@@ -266,13 +269,16 @@ async function showDisputes(index = 0) {
       element("p.quiet", { dir: "auto" }, `Query: ${query}`), describe(product),
       element("div.votes", {}, votes), gradeButtons(position === index ? keys : {}, give, own));
   };
-  navigation(state);
+  const { alpha, by_rater } = state.agreement;
+  const shares = Object.entries(by_rater).map(([name, share]) => `${name} agrees with the others on ${percent(share)}`);
+  if (alpha !== null) shares.push(`Krippendorff's alpha is ${alpha.toFixed(2)}`);
+  navigation(element("a", { href: `#${queue.name}` }, "Back to grading"));
   show(keys, progress(state), element("div.narrow", {},
     element("h1", {}, "Disputes"),
     element("p.quiet", {}, listed.length
       ? "Raters differ on these pairs, and no grade has a majority. Add your grade, or change it. Until then, the median counts, or the lower of two."
       : "No pair is in dispute."),
-    listed.map(card), element("div.buttons.minor", {}, button("U", "Undo", keys.u))));
+    element("p.quiet", {}, shares.join(" · ")), listed.map(card), element("div.buttons.minor", {}, button("U", "Undo", keys.u))));
   main.querySelector(".current")?.scrollIntoView({ block: "nearest" });
 }
 
