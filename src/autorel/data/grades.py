@@ -89,6 +89,18 @@ class Scale:
     def same_as(self, other: "Scale") -> bool:
         return self._indices == other._indices
 
+    def is_rescaled(self, other: "Scale") -> bool:
+        """Whether these are other grades, and not the same ones in the same or another order."""
+        return self._indices.keys() != other._indices.keys()
+
+    def stretched(self, probabilities: np.ndarray) -> np.ndarray:
+        """Lay (pairs, grades) probabilities of another scale over this one, worst on worst and best on best."""
+        if (count := probabilities.shape[1]) == len(self):
+            return probabilities
+        positions = np.linspace(0, len(self) - 1, count)
+        shares = np.maximum(1 - np.abs(positions[:, None] - np.arange(len(self))), 0)
+        return (probabilities[:, :, None] * shares).sum(1)
+
     def encode(self, labels: Sequence[str], where: str | Callable[[int], str], fix: str = "") -> np.ndarray:
         """Each label's index; -1 for an empty label.
 

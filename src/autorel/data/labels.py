@@ -12,7 +12,7 @@ from autorel.data.grades import Scale, infer_scale
 from autorel.data.kept_columns import with_kept_columns
 from autorel.data.pairs import IDS, PREFIX, TITLE_FIELDS, read_fields, with_fields
 from autorel.data.ratings import RatingColumns, merge_ratings, nearest
-from autorel.data.splits import SPLITS, TRAIN, assign_splits
+from autorel.data.splits import CALIBRATION, SPLITS, TRAIN, assign_splits, is_few
 from autorel.data.titles import require_varied_titles
 from autorel.errors import AutorelError
 from autorel.tables.cells import texts
@@ -29,11 +29,31 @@ class Labelled:
     some of the labels, a column ``by_model`` marks them. The ids, and the other columns that stages read, are in
     columns ``field:<name>``. Held-out rows have the data's other columns, as ``column:<name>``.
     If ratings were averaged or raters differ, the list column ``target`` has those pairs' share of each grade.
+
+    ``fixed_splits`` is true if the user or a public set chose the splits. ``pooled`` labels are too few to split:
+    there are no test rows, and the calibration rows also train.
     """
 
     table: pa.Table
     scale: Scale
     generated: bool = False
+    fixed_splits: bool = False
+    pooled: bool = False
+
+    @classmethod
+    def empty(cls, scale: Scale) -> "Labelled":
+        none = np.zeros(0, np.int64)
+        return cls(labelled_table([], [], none, none, none, np.zeros((0, len(scale)), np.int64)), scale)
+
+    def holding_out(self, rows: np.ndarray) -> "Labelled":
+        """These labels with the rows in a mask as the calibration split, and all the others as the train split."""
+        splits = pa.array(SPLITS).take(np.where(rows, CALIBRATION, TRAIN))
+        table = self.table.set_column(self.table.column_names.index("split"), "split", splits)
+        return replace(self, table=table, pooled=False)
+
+    def for_training(self) -> "Labelled":
+        """These labels with every row that a stage learns from in the train split."""
+        return replace(self.holding_out(np.zeros(len(self.table), bool)), pooled=True) if self.pooled else self
 
     @property
     def has_title_fields(self) -> bool:
@@ -66,6 +86,8 @@ class Labelled:
 
     def splits_of(self, queries: list[str]) -> np.ndarray:
         """The split of each query: the one that it has here, or else the one that its hash gives."""
+        if self.pooled:
+            return np.full(len(queries), TRAIN)
         stated = [*self.table["split"].to_pylist(), *[""] * len(queries)]
         return assign_splits([*self.table["query"].to_pylist(), *queries], stated, carve=False)[len(self.table) :]
 
@@ -115,6 +137,7 @@ def to_labelled(
 
     stated = find_column(table, "split")
     splits = assign_splits(queries, None if stated is None else texts(stated))
+    fixed_splits = stated is not None and any(map(fold, set(texts(stated))))
     by_model = cells.by_model & (ratings >= 0)
     if by_model.any():
         ratings = _hold_out_only_people(ratings, by_model, splits, source)
@@ -137,11 +160,13 @@ def to_labelled(
     merged = with_fields(labelled_table(queries, titles, splits, firsts, labels, votes, shares), found, firsts)
     title = columns.names("title")
     used = [columns.query, *columns.names("label"), *(title if len(title) == 1 else ()), "split"]
-    merged = with_kept_columns(merged, table, used, firsts, splits[firsts] != TRAIN)
+    may_pool = not fixed_splits and is_few(len(set(queries)), len(firsts), trains=False)
+    merged = with_kept_columns(merged, table, used, firsts, may_pool | (splits[firsts] != TRAIN))
     if by_model.any():
         by_people = {keys[row] for row in np.flatnonzero(((ratings >= 0) & ~by_model).any(1))}
         merged = merged.append_column("by_model", pa.array([keys[row] not in by_people for row in firsts]))
-    return Labelled(merged, scale, generated)
+    # A model's grades have been kept for the train split alone, so the splits must stand.
+    return Labelled(merged, scale, generated, fixed_splits or bool(by_model.any()))
 
 
 def _hold_out_only_people(ratings: np.ndarray, by_model: np.ndarray, splits: np.ndarray, source: str) -> np.ndarray:

@@ -12,6 +12,14 @@ TRAIN, CALIBRATION, TEST = range(3)
 MIN_QUERIES = 5
 VALIDATION_SHARE = 0.1
 VALIDATION_ROWS = 10_000
+FEW_QUERIES = 150
+FEW_PAIRS_TO_TRAIN, FEW_PAIRS_TO_SCORE = 1_000, 5_000
+MIN_POOLED_QUERIES = 10
+
+
+def is_few(queries: int, pairs: int, trains: bool) -> bool:
+    """Whether to cross-validate on all the labels, in place of splitting them. That costs more if a stage trains."""
+    return queries < FEW_QUERIES or pairs < (FEW_PAIRS_TO_TRAIN if trains else FEW_PAIRS_TO_SCORE)
 
 
 def _uniform(hashes: np.ndarray, word: int) -> np.ndarray:
@@ -65,7 +73,7 @@ def require_enough(queries: Sequence[str], splits: np.ndarray, needed: Sequence[
         if (count := len(np.unique(hashes[splits == split]))) < MIN_QUERIES:
             raise AutorelError(
                 f"Too few queries to split: {count} of {len(np.unique(hashes))} fall in the {SPLITS[split]} rows, "
-                f"which need {MIN_QUERIES}. Label more queries; about 60 is the least that works."
+                f"which need {MIN_QUERIES}. Label more queries, or remove any split column."
             )
 
 
@@ -76,6 +84,6 @@ def validation_rows(queries: Sequence[str]) -> np.ndarray:
     return position <= max(share, position.min())
 
 
-def sample_queries(queries: Sequence[str], share: float) -> np.ndarray:
-    """A mask of about ``share`` of the queries. A smaller share is a subset of a larger one."""
-    return _uniform(query_hashes(queries), 2) < share
+def sample_queries(queries: Sequence[str], share: float, word: int = 2) -> np.ndarray:
+    """A mask of about ``share`` of the queries. A smaller share is a subset of a larger one with that ``word``."""
+    return _uniform(query_hashes(queries), word) < share

@@ -1,4 +1,7 @@
-"""A cascade measured on its test rows. Nothing here is fitted or chosen on them."""
+"""A cascade measured on its test rows. Nothing here is fitted or chosen on them.
+
+With few labels every row is a test row, and is answered by what was tuned on the other folds.
+"""
 
 from functools import cached_property
 from typing import Any
@@ -14,10 +17,11 @@ from autorel.evaluation import baseline, results
 from autorel.evaluation.metrics import calibration_error, coverage_curve, quality, reliability
 from autorel.evaluation.slices import slices
 from autorel.routing.calibrators import PerClassIsotonic
-from autorel.routing.combiners import Remapped, Separate
+from autorel.routing.combiners import Combiner, Remapped, Separate
 from autorel.routing.known_curve import accuracy_by_known
-from autorel.routing.remap import Remap
-from autorel.routing.router import VOTE_NAME, Prediction, RouteState
+from autorel.routing.nested import Fold, route_folds
+from autorel.routing.policy import Policy
+from autorel.routing.router import VOTE_NAME, Prediction, RouteState, Thresholds
 from autorel.routing.skill import majority_accuracy
 from autorel.stats import clustered_interval
 from autorel.store.cascades import sample_of
@@ -41,24 +45,43 @@ class Evaluation:
         self.by = by or {}
         self.workdir, self.cascade, self.learning_curve = workdir, workdir.cascade(), learning_curve
         self.held_out = workdir.held_out(self.cascade)
-        self.rows = self.held_out.of_split("test")
+        self.rows, self._numbers = self.cascade.test_rows(self.held_out)
         if not len(self.rows):
             raise AutorelError("There are no test rows to evaluate on. Mark some with split=test in the score table.")
         self.test, self.calibration = (
             sample_of(rows, self.cascade.stages)
             for rows in (self.rows, self.held_out.of_split("calibration").sample(BASELINE_ROWS))
         )
-        self.state = self.cascade.routing.route(self.test.probabilities)
+        self._folds = self.cascade.folds or [Fold(self.cascade.routing, self.cascade.alone)]
+        others = [self.test[self._numbers != number] for number in range(len(self.cascade.folds))]
+        self._tuned_on = others or [self.calibration]
+        self.state = self._route([fold.routing for fold in self._folds])
         self.right = self.state.grade == self.test.labels
         self.answered_by = self.cascade.answered_by(self.state)
+
+    def _route(self, policies: list[Policy]) -> RouteState:
+        return route_folds(policies, self.test.probabilities, self._numbers)
+
+    def _by_itself(self, stage: int, combiners: list[Combiner]) -> Prediction:
+        state = self._route([Policy(combiner, Thresholds.alone(stage), {}) for combiner in combiners])
+        return Prediction(state.grade, state.confidence)
 
     @cached_property
     def alone(self) -> list[Prediction]:
         """Each stage's answers by itself, calibrated as in tuning if that is stored, or else as in the paper."""
-        combiner = self.cascade.alone or self.cascade.routing.combiner
-        if not isinstance(combiner, Separate | Remapped):
-            combiner = Separate.fit(self.calibration.probabilities, self.calibration.labels, PerClassIsotonic())
-        return [combiner.predict((stage,), [own]) for stage, own in enumerate(self.test.probabilities)]
+        combiners: list[Combiner] = []
+        for fold, rows in zip(self._folds, self._tuned_on, strict=True):
+            combiner = fold.alone or fold.routing.combiner
+            separate = isinstance(combiner, Separate | Remapped)
+            combiners.append(
+                combiner if separate else Separate.fit(rows.probabilities, rows.labels, PerClassIsotonic())
+            )
+        return [self._by_itself(stage, combiners) for stage in self.test.stages]
+
+    @cached_property
+    def _remapped(self) -> list[Combiner]:
+        """For each fold, every stage remapped, whether or not the cascade does so."""
+        return [Remapped.fit(rows.probabilities, rows.labels, rows.groups) for rows in self._tuned_on]
 
     def reliability(self, stage: int, grade: int) -> tuple[int, list[np.ndarray]]:
         """How many pairs a stage gives this grade, and its reliability curves before and after calibration."""
@@ -78,27 +101,32 @@ class Evaluation:
     @cached_property
     def metrics(self) -> results.Metrics:
         cascade, test = self.cascade, self.test
-        paper = baseline.paper_recipe(self.calibration, cascade.target)
+        papers = [baseline.paper_recipe(rows, cascade.target) for rows in self._tuned_on]
+        known, curves, ablation = [], {"cascade": list[results.Point](), "paper": []}, {}
+        if not cascade.folds:  # Too few labels cannot tell these apart.
+            paper, known = papers[0], accuracy_by_known(cascade.routing, self.rows)
+            curves["cascade"] = baseline.curve(cascade.routing, cascade.frontier, test)
+            curves["paper"] = baseline.curve(paper.policy, paper.frontier, test)
+            ablation = baseline.ablation(self.calibration, test, max(paper.cost, cascade.costs[0]))
         exits = {name: self.answered_by == name for name in [*cascade.names, VOTE_NAME]}
         return results.Metrics(
             rows=len(test.labels),
             queries=int(test.groups.max()) + 1,
+            checked=True,
+            cross_validated=bool(cascade.folds),
             generated=cascade.generated,
             grades=cascade.grades,
             majority_accuracy=majority_accuracy(test.labels),
             cascade=self._router(self.state, cascade.router, cascade.kind),
-            known=accuracy_by_known(cascade.routing, self.rows),
+            known=known,
             never_given=self._never_given(),
             by={column: slices(values, test, self.right) for column, values in self.by.items()},
             stages={name: self._stage(index) for index, name in enumerate(cascade.names)},
             best_stage=cascade.best_stage or cascade.names[self.calibration.best_stage],
             exits={name: self._exit(rows) for name, rows in exits.items() if rows.any()},
-            paper=self._router(paper.policy.route(test.probabilities)),
-            curves={
-                "cascade": baseline.curve(cascade.routing, cascade.frontier, test),
-                "paper": baseline.curve(paper.policy, paper.frontier, test),
-            },
-            ablation=baseline.ablation(self.calibration, test, max(paper.cost, cascade.costs[0])),
+            paper=self._router(self._route([paper.policy for paper in papers])),
+            curves=curves,
+            ablation=ablation,
             coverage=coverage_curve(self.state.confidence, self.right),
             rater_agreement=self._rater_agreement(),
             previous=self._previous(),
@@ -128,18 +156,12 @@ class Evaluation:
             raw_accuracy=float(self.test.right[index].mean()),
             remapped=remapped is not None and index in remapped.regraded,
             raw_ece=calibration_error(probabilities.max(1), self.test.right[index]),
-            recalibrated_accuracy=self._recalibrated_accuracy(index),
+            recalibrated_accuracy=float((self._by_itself(index, self._remapped).grade == self.test.labels).mean()),
             share=float((self.answered_by == stage.name).mean()),
             reached=float(self.state.reached(index).mean()),
             pairs_per_second=stage.pairs_per_second,
             served=stage.engine and f"{stage.engine} {stage.precision}",
         )
-
-    def _recalibrated_accuracy(self, index: int) -> float:
-        """A stage's accuracy if its grades were remapped, whether or not the cascade does so."""
-        rows = self.calibration
-        remap = Remap.fit(rows.probabilities[index], rows.labels, rows.groups)
-        return float((remap.distribution(self.test.probabilities[index]).argmax(1) == self.test.labels).mean())
 
     def _rater_agreement(self) -> results.RaterAgreement | None:
         table = self.held_out.table
@@ -151,10 +173,10 @@ class Evaluation:
     def _previous(self) -> results.Previous | None:
         """The cascade that this one replaced, on the test pairs that the two have in common."""
         previous = self.workdir.previous_cascade()
-        if previous is None or previous.grades != self.cascade.grades:
+        if previous is None or not previous.checked or previous.grades != self.cascade.grades:
             return None
-        rows = self.workdir.held_out(previous).of_split("test")
-        state, indices = previous.routing.route(rows.probabilities), {key: row for row, key in enumerate(_keys(rows))}
+        rows, state = previous.test_answers(self.workdir.held_out(previous))
+        indices = {key: row for row, key in enumerate(_keys(rows))}
         theirs = np.array([indices.get(key, -1) for key in _keys(self.rows)])
         if not (common := theirs >= 0).any():
             return None

@@ -95,6 +95,8 @@ class LearningCurve(Struct):
 class Metrics(Struct):
     rows: int
     queries: int
+    checked: bool
+    cross_validated: bool
     generated: bool
     grades: list[str]
     majority_accuracy: float

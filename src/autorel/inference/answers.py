@@ -58,7 +58,7 @@ class UniquePairs:
             stage[index] = None
         columns = {
             "grade": pa.array(grade),
-            "confidence": pa.array(confidence, mask=grade < 0),
+            "confidence": pa.array(confidence, mask=(grade < 0) if cascade.checked else ~human),
             "stage": pa.array(stage, pa.string()),
             "reason": pa.array(reason, pa.string()),
             "informed": pa.array(informed),

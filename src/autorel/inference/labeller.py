@@ -23,10 +23,11 @@ from autorel.routing.known import Evidence, KnownModel
 from autorel.routing.known_fit import fit_known_model
 from autorel.routing.policy import Routing
 from autorel.scoring.scorer import UNREADABLE, Scorer
+from autorel.stages.heldout import SERVED, fold_scores
 from autorel.stages.kind import fields_read, kind_of
 from autorel.stages.runtime import Runtime
 from autorel.stats import clustered_mean
-from autorel.store.cascades import Cascade
+from autorel.store.cascades import UNCHECKED, Cascade
 from autorel.store.stages import Stage
 from autorel.store.workdir import Workdir
 from autorel.tables.text import pair_key
@@ -138,6 +139,7 @@ class Labeller:
         scorer = self.scorer(stage)
         cut = scorer.cut
         for piece, probabilities in scorer.score_in_steps(pairs.take(missing)):
+            probabilities = self.cascade.scale.stretched(probabilities)
             failed = np.isnan(probabilities).any(1)
             scored = missing[piece][~failed]
             cache.put([keys[index] for index in scored.tolist()], probabilities[~failed])
@@ -178,6 +180,9 @@ class Labeller:
     def rechecked(self) -> "Labeller":
         """On other back ends than those calibrated, first check that stored calibration rows get the same grades."""
         cascade = self.cascade
+        if not cascade.checked:
+            say(UNCHECKED)
+            return self
         servings = [kind.prepare(self._stored(stage), self.runtimes[stage]) for stage, kind in self.kinds.items()]
         backends = [f"{serving.engine}-{serving.precision}" for serving in servings]
         calibrated = [f"{cascade.stages[stage].engine}-{cascade.stages[stage].precision}" for stage in self.path]
@@ -187,7 +192,11 @@ class Labeller:
         say(f"The cascade was calibrated on {', '.join(calibrated)}. Rechecking it on {', '.join(backends)}.")
         rows = self.workdir.held_out(cascade).of_split("calibration").sample(RECHECK_ROWS)
         routing, failures = self.route(Pairs.stored(rows.table, self.fields))
-        before = cascade.routing.route(rows.probabilities).grade
+        stored = rows.probabilities.copy()
+        for stage, kind in self.kinds.items():  # Out-of-fold scores came from other weights than those served.
+            found, served = fold_scores(self._stored(stage), Pairs.stored(rows.table, kind.reads), SERVED)
+            stored[stage, found] = cascade.scale.stretched(served)
+        before = cascade.routing.route(stored).grade
         # Earlier releases scored unreadable rows too. That they now get no grade says nothing of this machine.
         now = np.where([failures.get(row) == UNREADABLE for row in range(len(rows))], before, routing.state.grade)
         loss, error = clustered_mean(1.0 * (before == rows.labels) - (now == rows.labels), rows.groups)

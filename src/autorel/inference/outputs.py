@@ -8,8 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from autorel.data.ratings import HUMAN
+from autorel.errors import AutorelError
 from autorel.inference.labeller import Labeller
 from autorel.routing.balance import expected_grades
+from autorel.store.cascades import UNCHECKED, Cascade
 
 Decide = Literal["likeliest", "balanced"]
 
@@ -32,8 +34,13 @@ class Output:
     def needs_distribution(self) -> bool:
         return self.probabilities or self.decide == "balanced"
 
+    def check(self, cascade: Cascade) -> None:
+        if self.needs_distribution and not cascade.checked:
+            raise AutorelError(f"probabilities=true and decide=balanced need a calibrated cascade. {UNCHECKED}")
+
     def decided(self, answers: pa.Table, labeller: Labeller) -> tuple[np.ndarray, pa.Array | pa.ChunkedArray]:
         """Each row's grade, as an index on the scale or -1, and the chance that it is right."""
+        self.check(labeller.cascade)
         grades = answers["grade"].to_numpy()
         if self.decide == "likeliest":
             return grades, answers["confidence"]
@@ -50,6 +57,8 @@ class Output:
         """``reason`` is there if a row is ungraded, or with ``reasons``."""
         scale, (grades, confidence) = labeller.cascade.scale, self.decided(answers, labeller)
         columns = {"grade": scale.decode(grades), "confidence": confidence, "stage": answers["stage"]}
+        if not labeller.cascade.checked:
+            columns["checked"] = pc.equal(answers["stage"], HUMAN)
         if self.probabilities:
             chances = distributions(answers)
             for grade, column in zip(scale.values, chances.T, strict=True):

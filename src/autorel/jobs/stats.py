@@ -49,10 +49,13 @@ class JobStats:
         self.stages += _counted(answers["stage"])
         self.reasons += _counted(answers["reason"])
         own = answers.filter(pc.not_equal(answers["stage"], HUMAN))
-        self.unsure += int((np.asarray(self.output.decided(own, self.labeller)[1]) < (self.min_confidence or 0)).sum())
+        confidences = np.nan_to_num(np.asarray(self.output.decided(own, self.labeller)[1]))
+        self.unsure += int((confidences < (self.min_confidence or 0)).sum())
         if "informed" in own.column_names:  # These are surer and stop sooner by design, so they show no drift.
             self.informed += pc.sum(own["informed"], min_count=0).as_py()
             own = own.filter(pc.invert(own["informed"]))
+        if not self.cascade.checked:  # It has no calibration rows to drift from.
+            return
         for name, counts in _profile(own["grade"].to_numpy(), own["confidence"].to_numpy(), own["stage"]).items():
             self.profile[name] += counts
 

@@ -61,6 +61,7 @@ def annotate(settings: AnnotateSettings) -> Any:
         unused=UnusedGrades(project.home) if settings.known is None else None,
         joiner=project.lookups(labeller.fields),
     )
+    job.answers.check(labeller.cascade)
     if labeller.cascade.generated:
         say("This cascade learnt from the generated demo catalogue, so its grades mean nothing for real products.")
     if in_memory:

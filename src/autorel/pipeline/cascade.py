@@ -6,7 +6,8 @@ import numpy as np
 
 from autorel.bounds import Count, Share
 from autorel.console import say
-from autorel.data.splits import CALIBRATION, require_enough
+from autorel.data.scores import Scores
+from autorel.data.splits import CALIBRATION, is_few, require_enough
 from autorel.errors import AutorelError
 from autorel.pipeline import lineup
 from autorel.pipeline.command import Result, command
@@ -14,9 +15,12 @@ from autorel.pipeline.dataset import Dataset
 from autorel.pipeline.presets import preset
 from autorel.pipeline.project import ROUTING_FIELDS, Project
 from autorel.pipeline.tracking import Tracker, tracking
+from autorel.pipeline.unchecked import unchecked_cascade
 from autorel.routing.calibrators import Calibrator, PerClassIsotonic
 from autorel.routing.combiners import Remapped, Separate
+from autorel.routing.crossfit import Sample
 from autorel.routing.known_fit import fit_known_model
+from autorel.routing.nested import tune_folds
 from autorel.routing.search import Fixed, Optuna, Search, Sweep
 from autorel.routing.skill import majority_accuracy
 from autorel.routing.tuning import Tuner
@@ -71,6 +75,8 @@ class RoutingSpec:
 
     def build(self, project: Project[RoutingSettings], dataset: Dataset | None, tracker: Tracker) -> Result:
         """Tune a cascade on the dataset's stages, or else on the score table, and put it in use."""
+        if dataset and not len(dataset.labelled.table):
+            return self._build_unchecked(project, dataset)
         fixed, target = isinstance(self.search, Fixed), project.state.target
         with project.out.lock("cascade", "tuning the cascade"):
             stages = lineup.from_stages(project, dataset, project.runtime) if dataset else lineup.from_table(project)
@@ -80,13 +86,14 @@ class RoutingSpec:
             require_enough(rows.table["query"].to_pylist(), np.full(len(rows), CALIBRATION), [CALIBRATION])
             sample = sample_of(rows, stages.members)
             say(f"Tuning on {len(rows):,} calibration rows" + ("." if fixed else f", for {target}."))
-            tuner = Tuner(sample, self.router, self.calibrator, self.search, self.seed)
+            tuner = self._tuner(sample)
             tuned, alone = tuner.tune(target), tuner.fits["single"].combiner
             if not project.settings.force:
                 tuned.skill.require()
             if self.router != "paper":
                 tuned.policy.known = fit_known_model(tuned.policy, rows, self.seed, reference=dataset is None)
             state = tuned.policy.route(sample.probabilities)
+            pooled = dataset.labelled.pooled if dataset else _is_pooled(stages.scores)
             cascade = Cascade(
                 grades=list(stages.scale.names),
                 stages=stages.members,
@@ -104,6 +111,7 @@ class RoutingSpec:
                 presets=project.state.presets,
                 alone=alone if isinstance(alone, Remapped) else None,
                 best_stage=stages.members[tuner.best_stage].name,
+                folds=tune_folds(sample, self._tuner, target) if pooled else [],
             )
             project.out.install_cascade(cascade)
         if dataset:
@@ -112,6 +120,22 @@ class RoutingSpec:
         tracker.cascade(cascade, self.search.history_ if isinstance(self.search, Optuna) else [])
         forced = "" if tuned.skill.is_clear else f"It shows no skill: {tuned.skill}."
         return _result(cascade, sample.labels, forced, tuned.note, _remap_note(cascade), *_rare_grade_notes(cascade))
+
+    def _tuner(self, sample: Sample) -> Tuner:
+        return Tuner(sample, self.router, self.calibrator, self.search, self.seed)
+
+    def _build_unchecked(self, project: Project[RoutingSettings], dataset: Dataset) -> Result:
+        with project.out.lock("cascade", "tuning the cascade"):
+            cascade = unchecked_cascade(project, dataset.labelled, self.router)
+            project.out.install_cascade(cascade)
+        dataset.keep()
+        project.remember(ROUTING_FIELDS)
+        return _result(cascade, np.zeros(0, np.int64))
+
+
+def _is_pooled(scores: Scores) -> bool:
+    """Whether a score table has no test rows, and is small enough to be measured by cross-validation."""
+    return not len(scores.of_split("test")) and is_few(scores.groups.max() + 1, len(scores), trains=False)
 
 
 def _calibrator(config: dict[str, object]) -> Calibrator | None:
@@ -128,6 +152,8 @@ def _calibrator(config: dict[str, object]) -> Calibrator | None:
 
 
 def _result(cascade: Cascade, calibration_labels: np.ndarray, *notes: str) -> Result:
+    if not cascade.checked:
+        return Result({"checked": False}, "\n".join([f"The cascade is {cascade.description}, unchecked.", *notes]))
     majority = majority_accuracy(calibration_labels)
     summary = (
         f"The cascade is {cascade.description}. On the calibration rows, cross-validated: "

@@ -3,7 +3,9 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -12,62 +14,99 @@ from autorel.data.demo import GRADES, generate
 from autorel.data.grades import ESCI, WANDS, Scale
 from autorel.data.labels import Labelled, to_labelled
 from autorel.data.public import read_esci, read_wands
-from autorel.data.splits import CALIBRATION, SPLITS, TEST, TRAIN, require_enough
+from autorel.data.splits import CALIBRATION, MIN_POOLED_QUERIES, SPLITS, TEST, TRAIN, require_enough
 from autorel.errors import AutorelError
+from autorel.pipeline.pooling import pooled, should_pool
 from autorel.pipeline.project import Project
 from autorel.qrels.inputs import read_input
 from autorel.qrels.lookups import Lookups
 from autorel.qrels.ratings import Ratings
-from autorel.queues.grade_store import with_reviewed
+from autorel.queues.grade_store import reviewed_queues, with_reviewed
 from autorel.stages.kind import kind_of
 from autorel.store import documents
 from autorel.store.project import DataSpec
+from autorel.store.stages import Stage
 from autorel.tables.files import File, find_files
 from autorel.tables.formats import TREC_QRELS
 from autorel.tables.reading import concatenate, format_of, read_table
+from autorel.tables.text import query_hashes
 from autorel.tables.writing import write_table
 
 
 class Dataset:
     """``labelled`` has the data's own labels and those that came back from review.
 
-    It keeps the ids, these ``fields``, and those that any stored stage reads.
+    It keeps the ids, these ``fields``, and those that any stored stage reads. ``trains`` is true if the command may
+    train a stage.
     """
 
-    def __init__(self, project: Project, fields: Sequence[str] = ()) -> None:
+    def __init__(self, project: Project, fields: Sequence[str] = (), trains: bool = False) -> None:
+        trained = []
         for name in project.stage_names():
             with suppress(AutorelError):  # This command may be replacing a damaged stage.
-                fields = [*fields, *kind_of(project.stage(name)).reads]
+                kind = kind_of(stage := project.stage(name))
+                fields, trained = [*fields, *kind.reads], trained + [stage] * kind.trains
         self.project, self._own = project, _read(project, fields)
-        self.labelled = with_reviewed(self._own, project.home)
-        table = self.labelled.table
-        splits = pc.index_in(table["split"], pa.array(SPLITS)).to_numpy()
-        require_enough(table["query"].to_pylist(), splits, (TRAIN, CALIBRATION, TEST))
+        borrowed = [stage for stage in trained if stage.scale.is_rescaled(self._own.scale)]
+        if should_pool(self._own, project.home, [stage for stage in trained if stage not in borrowed], trains):
+            self.labelled = self._pooled([] if trains else borrowed)
+        else:
+            self.labelled = self._split()
         pa.default_memory_pool().release_unused()  # The file's own table.
+
+    def _split(self) -> Labelled:
+        labelled = with_reviewed(self._own, self.project.home)
+        splits = pc.index_in(labelled.table["split"], pa.array(SPLITS)).to_numpy()
+        require_enough(labelled.table["query"].to_pylist(), splits, (TRAIN, CALIBRATION, TEST))
         counts = ", ".join(f"{(splits == index).sum():,} {name}" for index, name in enumerate(SPLITS))
-        kind = "generated" if self.labelled.generated else "labelled"
-        say(f"{len(table):,} {kind} pairs ({counts}), graded {self.labelled.scale}.")
+        kind = "generated" if labelled.generated else "labelled"
+        say(f"{len(splits):,} {kind} pairs ({counts}), graded {labelled.scale}.")
+        return labelled
+
+    def _pooled(self, borrowed: list[Stage]) -> Labelled:
+        """With ``data=none``, no label is used until there are enough to measure a stage."""
+        labelled = pooled(self._own, self.project.home, borrowed)
+        rows = labelled.rows("calibration")
+        queries = len(np.unique(query_hashes(rows["query"].to_pylist())))
+        if queries >= MIN_POOLED_QUERIES:
+            say(f"{len(rows):,} labelled pairs of {queries:,} queries, graded {labelled.scale}, all cross-validated.")
+            return labelled
+        lack = f"Too few queries: {queries} have grades that can measure a stage, and that takes {MIN_POOLED_QUERIES}."
+        if len(self._own.table):
+            raise AutorelError(f"{lack} Label more queries, or start with data=none stage=prompted.")
+        if len(labelled.table):
+            say(f"{lack} Have more graded, with review pick=decisive or pick=random.")
+        return replace(self._own, pooled=True)
 
     def keep(self) -> None:
         """Copy the labels into the work directory, which then needs nothing outside it."""
-        about = json.dumps({"grades": self._own.scale.names, "generated": self._own.generated})
-        write_table(self._own.table.replace_schema_metadata({"autorel": about}), self.project.out.labels)
+        own = self._own
+        about = json.dumps({"grades": own.scale.names, "generated": own.generated, "fixed_splits": own.fixed_splits})
+        write_table(own.table.replace_schema_metadata({"autorel": about}), self.project.out.labels)
 
 
 def _read(project: Project, fields: Sequence[str]) -> Labelled:
     state, settings = project.state, project.settings
+    reviewed = None if state.data and state.data.name != "none" else next(reviewed_queues(project.home), None)
+    if state.data is None and reviewed:
+        state.data = DataSpec("none")
     if state.data is None:
         say("No data is named, so this uses the generated demo catalogue. Name yours with data.path=FILE.")
         state.data = DataSpec("demo")
     data = state.data
-    if data.name != "file":
+    if data.name not in ("file", "none"):
         settings.refuse(["encoding", "columns.query", "columns.label"], f"with data={data.name}")
+    if data.name == "none":
+        if not (scale := project.scale or (reviewed and reviewed.scale)):
+            raise AutorelError("data=none needs the grades from worst to best, as in grades=[Bad,Fair,Good].")
+        state.grades = list(scale.names)
+        return Labelled.empty(scale)
     changed = settings.sets("data", "queries", "products", "columns", "grades", "ignore", "encoding")
     if not changed and (reason := _why_unavailable(data) or _why_missing(state.queries, state.products)):
         say(f"{reason}, so this uses the work directory's copy of the labels.")
         table = documents.load_table(project.home.labels)
         about = json.loads(table.schema.metadata[b"autorel"])
-        return Labelled(table, Scale(tuple(about["grades"])), about["generated"])
+        return Labelled(table, Scale(tuple(about["grades"])), about["generated"], about.get("fixed_splits", True))
 
     grades: tuple[str, ...] | None = None
     source, folder, lookups = data.name, data.path and str(data.path), project.lookups(always=True)
@@ -85,7 +124,8 @@ def _read(project: Project, fields: Sequence[str]) -> Labelled:
     if data.name != "file":
         table = lookups.join(table, source)
     scale = project.scale or (Scale(grades) if grades else None)
-    return to_labelled(table, state.columns, scale, state.ignore, source, generated=data.name == "demo", fields=fields)
+    labelled = to_labelled(table, state.columns, scale, state.ignore, source, data.name == "demo", fields)
+    return labelled if data.name == "file" else replace(labelled, fixed_splits=True)
 
 
 def _read_file(file: File, project: Project, lookups: Lookups) -> pa.Table:

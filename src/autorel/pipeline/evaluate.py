@@ -11,6 +11,7 @@ from autorel.pipeline.slicing import columns_of_test_rows
 from autorel.pipeline.tracking import Tracker, tracking
 from autorel.report.page import MAX_SLICES, cautions, evaluation_page, headline, known_sentence
 from autorel.settings.project import EvaluateSettings
+from autorel.store.cascades import UNCHECKED
 from autorel.store.workdir import Workdir
 from autorel.tables.writing import write_table
 
@@ -26,6 +27,8 @@ def evaluate(settings: EvaluateSettings) -> Result:
     """
     workdir = Workdir.at(settings.require("workdir", "runs/main"))
     cascade = workdir.cascade()
+    if not cascade.checked:
+        return report_on(workdir, Tracker())
     columns = columns_of_test_rows(workdir, cascade, settings.by) if settings.by else {}
     curve = None
     if settings.learning_curve:
@@ -39,6 +42,8 @@ def evaluate(settings: EvaluateSettings) -> Result:
 def report_on(
     workdir: Workdir, tracker: Tracker, curve: LearningCurve | None = None, by: dict[str, list[str]] | None = None
 ) -> Result:
+    if not workdir.cascade().checked:
+        return Result({"checked": False}, UNCHECKED)
     evaluation = Evaluation(workdir, curve, by)
     metrics, page = evaluation.metrics, evaluation_page(evaluation)
     write_table(evaluation.predictions, workdir.report / "predictions.parquet")

@@ -46,7 +46,8 @@ def fit(settings: FitSettings) -> Result:
         if isinstance(routing.search, Fixed):
             routing.search.rule(tuple(range(len(specs))))
 
-    dataset = Dataset(project, fields_read(spec.kind for spec in specs.values()))
+    kinds = [spec.kind for spec in specs.values()]
+    dataset = Dataset(project, fields_read(kinds), trains=any(kind.trains for kind in kinds))
     complete_students(project.home)
     with tracking(settings, project.home) as tracker:
         for name in teachers_first(list(specs), {name: project.stage(name).info for name in project.stage_names()}):

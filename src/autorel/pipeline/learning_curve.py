@@ -18,6 +18,8 @@ from autorel.store.workdir import Workdir
 from autorel.tables.text import query_groups
 from autorel.training.upkeep import stored_keys
 
+POOLED_TRAIN_SHARE = 0.7
+
 
 def learning_curve(workdir: Workdir, shares: list[float]) -> dict[str, Any]:
     """Accuracy on the calibration rows against the number of training pairs, for the cheapest trained stage."""
@@ -29,7 +31,10 @@ def learning_curve(workdir: Workdir, shares: list[float]) -> dict[str, Any]:
     spec = StageSpec.from_keys(given | {"workdir": workdir.root})
     project = Project(spec.settings)
     dataset = Dataset(project)
-    whole, rows = dataset.labelled, dataset.labelled.rows("calibration", "test")
+    whole = dataset.labelled
+    if whole.pooled:  # The served stage has seen every query, so hold some out for these runs.
+        whole = whole.holding_out(~sample_queries(whole.table["query"].to_pylist(), POOLED_TRAIN_SHARE, word=3))
+    rows = whole.rows("calibration", "test")
     calibration = rows["split"].to_numpy() == "calibration"
     groups, points, outcomes = query_groups(rows["query"].to_pylist())[calibration], [], []
     digests = spec.kind.digests(spec.request(whole), stage)

@@ -85,7 +85,8 @@ class Project(Generic[S]):
         self.labels = changes.get("path")
         values = preset("data", {**changes, "preset": name}, name)
         spec = checked_struct("data", values | {"path": absolute(values.get("path"))}, DataSpec)
-        if not state.data or state.data.name != spec.name:
+        first_labels = state.data and state.data.name == "none" and spec.name == "file"
+        if (not state.data or state.data.name != spec.name) and not first_labels:
             state.columns, state.grades, state.ignore = Columns(), None, []
             state.queries = state.products = None
         state.data = spec

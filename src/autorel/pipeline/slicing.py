@@ -20,7 +20,7 @@ from autorel.tables.text import fold
 
 def columns_of_test_rows(workdir: Workdir, cascade: Cascade, names: list[str]) -> dict[str, list[str]]:
     """A column that the held-out rows lack is read from the labelled data again."""
-    test = workdir.held_out(cascade).of_split("test")
+    test = cascade.test_rows(workdir.held_out(cascade))[0]
     stored = {"query": test.table["query"].to_pylist(), "label": [cascade.grades[label] for label in test.labels]}
     found = {name: stored[fold(name)] for name in names if fold(name) in stored}
     for name in set(names) - found.keys():

@@ -17,6 +17,7 @@ from autorel.pipeline.tracking import Tracker
 from autorel.settings.base import within
 from autorel.settings.project import TrainSettings
 from autorel.settings.values import as_typed, checked_struct, names_a_file
+from autorel.stages.folds import make_stage
 from autorel.stages.heldout import score_held_out
 from autorel.stages.kind import BUILT_IN, OWN_PRECISION, StageKind, StageRequest, find_kind
 from autorel.store import documents
@@ -52,7 +53,7 @@ class StageSpec:
     def request(self, labelled: Labelled) -> StageRequest:
         teacher = self.settings.teacher
         teaching = [teacher, *(file.digest() for file in find_files(self.unlabelled))] if teacher else None
-        return StageRequest(labelled, self.hardware, self.settings.seed % 2**32, self.origin(), teaching)
+        return StageRequest(labelled.for_training(), self.hardware, self.settings.seed % 2**32, self.origin(), teaching)
 
     def origin(self) -> list[str]:
         """The arguments with which ``fit`` asks for this stage again."""
@@ -109,7 +110,7 @@ class StageSpec:
                 if self.settings.teacher and self.unlabelled:
                     arguments = (self.settings.teacher, self.unlabelled, project, labelled, self.name, waiting)
                     request = replace(request, teach=partial(teach, *arguments))
-                made = self.kind.make(folder, request)
+                made = make_stage(self.kind, folder, request, project.runtime)
             if made is None:
                 return None
             _, serving = score_held_out(made, labelled, project.runtime)

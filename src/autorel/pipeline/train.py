@@ -27,7 +27,7 @@ def train(settings: TrainSettings) -> Result:
     project.leave_scores()
     spec = StageSpec(settings, project.lasting(settings.unlabelled, "unlabelled"))
     spec.refuse_untrained("trainer", "seed")
-    dataset = Dataset(project, spec.kind.reads)
+    dataset = Dataset(project, spec.kind.reads, spec.kind.trains)
     complete_students(project.home)
     with tracking(settings, project.home) as tracker:
         stage = spec.make(project, dataset, tracker)

@@ -14,7 +14,8 @@ def headline(evaluation: Evaluation) -> str:
     against = "the same as" if abs(change) < 0.005 else f"{abs(change):.0%} {'more' if change > 0 else 'less'} than"
     return (
         f"{'On generated demo data, the' if cascade.generated else 'The'} cascade agrees with the labels on "
-        f"{own.accuracy:.1%} of test pairs (90% interval {own.interval[0]:.1%} to {own.interval[1]:.1%}) "
+        f"{own.accuracy:.1%} of {'pairs, cross-validated' if cascade.folds else 'test pairs'} "
+        f"(90% interval {own.interval[0]:.1%} to {own.interval[1]:.1%}) "
         f"at {cascade.price(own.cost)}: {against} the best single stage, {metrics.best_stage}. "
         f"Always giving the commonest grade is right on {metrics.majority_accuracy:.1%}."
     )

@@ -24,7 +24,7 @@ class PriceKeys(TypedDict, total=False):
 class _Data:
     """A class of its own, so that it is the first positional argument."""
 
-    data: Annotated[Data, "`demo`, `esci`, `wands`, or your labelled pairs, also as `data.path=FILE`."] = None
+    data: Annotated[Data, "`demo`, `esci`, `wands`, `none`, or your labels, also as `data.path=FILE`."] = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,7 @@
 """Scoring the calibration and test rows with the back end that will serve, and timing it."""
 
+from dataclasses import replace
+
 import msgspec
 import numpy as np
 import pyarrow as pa
@@ -19,23 +21,32 @@ from autorel.training.upkeep import leaked_query
 
 MAX_FAILED = 0.1
 MAX_UNREADABLE = 0.5
+OUT_OF_FOLD, SERVED = "out_of_fold", "served"
+"""The two sets of probabilities in `Stage.fold_scores`."""
 
 
 def score_held_out(stage: Stage, labelled: Labelled, runtime: Runtime) -> tuple[np.ndarray, Serving]:
-    """The stage's probabilities for all held-out rows. Only those that ``scores.parquet`` lacks are scored."""
+    """The stage's probabilities for all held-out rows. Only those that ``scores.parquet`` lacks are scored.
+
+    They are on the labels' scale, whichever the stage has. A cross-fitted stage gives its out-of-fold ones.
+    """
     name, rows = stage.info.name, labelled.rows("calibration", "test")
-    if not stage.scale.same_as(labelled.scale):
+    if not (stage.scale.same_as(labelled.scale) or stage.scale.is_rescaled(labelled.scale)):
         raise AutorelError(
             f"{name} was trained on the grades {stage.scale}, and the data has {labelled.scale}. Run autorel fit."
         )
-    if (query := leaked_query([stage], labelled)) is not None:
+    kind = kind_of(stage)
+    pairs = Pairs.stored(rows, kind.reads)
+    cross_fitted, out_of_fold = fold_scores(stage, pairs, OUT_OF_FOLD)
+    if (query := leaked_query([stage], replace(labelled, table=rows.filter(~cross_fitted)))) is not None:
         raise AutorelError(
             f"{name} was trained on the queries of calibration or test rows, such as {query!r}, "
             "so they would overstate its accuracy. Retrain it: autorel fit"
         )
 
-    kind = kind_of(stage)
-    pairs, serving = Pairs.stored(rows, kind.reads), kind.prepare(stage, runtime)
+    serving = kind.prepare(stage, runtime)
+    if not len(rows):
+        return np.zeros((0, len(labelled.scale))), serving
     probabilities = _stored(stage, serving, pairs)
     missing = np.flatnonzero(np.isnan(probabilities).any(1))
     if len(missing):
@@ -54,11 +65,27 @@ def score_held_out(stage: Stage, labelled: Labelled, runtime: Runtime) -> tuple[
                 dollars_per_million=scorer.dollars_per_million(),
             )
             stage.save_serving(serving)
+    probabilities[cross_fitted] = out_of_fold
     table = with_fields(rows.select(["query", "title", "label", "split"]), pairs.fields)
     table = with_stage(table, name, probabilities).replace_schema_metadata(_made_by(serving))
     if len(missing) or not documents.load_table(stage.scores).equals(table):
         write_table(table, stage.scores)
-    return probabilities, serving
+    return labelled.scale.stretched(probabilities), serving
+
+
+def fold_scores(stage: Stage, pairs: Pairs, which: str) -> tuple[np.ndarray, np.ndarray]:
+    """A mask of the pairs that a stage was cross-fitted on, and their ``OUT_OF_FOLD`` or ``SERVED`` probabilities."""
+    if not stage.fold_scores.exists():
+        return np.zeros(len(pairs), bool), np.zeros((0, len(stage.scale)))
+    stored = documents.load_table(stage.fold_scores)
+    rows = _rows_in(stored, pairs)
+    return rows >= 0, stage_probabilities(stored, which, len(stage.scale))[rows[rows >= 0]]
+
+
+def _rows_in(table: pa.Table, pairs: Pairs) -> np.ndarray:
+    """Each pair's row in a stored table, or -1."""
+    rows = {pair: row for row, pair in enumerate(Pairs.stored(table, list(pairs.fields)))}
+    return np.array([rows.get(pair, -1) for pair in pairs], np.int64)
 
 
 def _check_failures(name: str, scorer: Scorer, pairs: Pairs, probabilities: np.ndarray) -> int:
@@ -94,6 +121,5 @@ def _stored(stage: Stage, serving: Serving, pairs: Pairs) -> np.ndarray:
     stored: pa.Table | None = documents.load_table(stage.scores) if stage.scores.exists() else None
     if stored is None or stored.schema.metadata != _made_by(serving) or serving.pairs_per_second is None:
         return unknown.repeat(len(pairs), 0)
-    rows = {pair: row for row, pair in enumerate(Pairs.stored(stored, list(pairs.fields)))}
     known = np.vstack([stage_probabilities(stored, stage.info.name, len(stage.scale)), unknown])
-    return known[[rows.get(pair, -1) for pair in pairs]]
+    return known[_rows_in(stored, pairs)]

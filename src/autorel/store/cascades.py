@@ -11,11 +11,17 @@ from autorel.data.grades import Scale
 from autorel.data.scores import Scores
 from autorel.routing.combiners import Remapped
 from autorel.routing.crossfit import Sample
+from autorel.routing.nested import Fold, outer_folds, route_folds
 from autorel.routing.policy import Policy
 from autorel.routing.router import VOTE, VOTE_NAME, RouteState, Rule
 from autorel.routing.target import Target
 from autorel.store import documents
 from autorel.store.documents import Document
+
+UNCHECKED = (
+    "Nobody has checked this cascade against people's grades, so its grades have no confidence. "
+    "To check it, have a queue from autorel review graded, and run autorel fit again."
+)
 
 
 class StageRef(msgspec.Struct):
@@ -47,6 +53,8 @@ class Cascade(Document):
     ``rows`` names the score table that it was tuned on, and ``reach`` is the share of them that each stage scores.
     ``frontier`` has other rules, for the report's curve. ``dollars`` is true if costs are in dollars a million pairs.
     If tuning remapped the stages, ``alone`` is how each would answer by itself. ``best_stage`` is the best alone.
+    With no test rows, ``folds`` has the cascades that measure it. One that is not ``checked`` has met no labels at all:
+    its accuracy, its cost and its confidences mean nothing.
     """
 
     grades: list[str]
@@ -65,6 +73,8 @@ class Cascade(Document):
     presets: dict[str, dict[str, Any]] = {}
     alone: Remapped | None = None
     best_stage: str | None = None
+    folds: list[Fold] = []
+    checked: bool = True
 
     @property
     def scale(self) -> Scale:
@@ -86,7 +96,9 @@ class Cascade(Document):
         new field a default that keeps the old behaviour, and never give one to an existing field.
         """
         stages = [(stage.name, stage.fingerprint, stage.precision) for stage in self.stages]
-        conversions = [stage.conversion for stage in self.stages if stage.conversion]
+        conversions = [stage.conversion for stage in self.stages if stage.conversion] + ["unchecked"] * (
+            not self.checked
+        )
         return hashlib.sha256(documents.encode([self.grades, stages, self.routing, *conversions])).hexdigest()[:16]
 
     @property
@@ -99,6 +111,16 @@ class Cascade(Document):
     def description(self) -> str:
         path = " → ".join(self.names[stage] for stage in self.routing.rule.path)
         return path + {"single": " alone", "paper": ", by the paper's recipe", "fused": ", fused"}[self.kind]
+
+    def test_rows(self, held_out: Scores) -> tuple[Scores, np.ndarray]:
+        """The rows that measure it, and each one's index into ``folds``, which is 0 if there are none."""
+        rows = held_out if self.folds else held_out.of_split("test")
+        return rows, outer_folds(rows.groups) if self.folds else np.zeros(len(rows), np.int64)
+
+    def test_answers(self, held_out: Scores) -> tuple[Scores, RouteState]:
+        """The rows that measure it, and answers to them from a policy that was tuned without their queries."""
+        rows, numbers = self.test_rows(held_out)
+        return rows, route_folds([fold.routing for fold in self.folds] or [self.routing], rows.probabilities, numbers)
 
     def price(self, cost: float) -> str:
         return f"${cost:.3g} a million pairs" if self.dollars else f"{cost:.3g} a pair"

@@ -80,6 +80,11 @@ class Stage:
         return self.folder / "scores.parquet"
 
     @property
+    def fold_scores(self) -> Path:
+        """Only a cross-fitted stage has this: each training pair's out-of-fold probabilities, and its own."""
+        return self.folder / "folds.parquet"
+
+    @property
     def probe(self) -> Path:
         """A few hundred pairs: training rows that set int8 ranges, and calibration rows that check an export."""
         return self.folder / "probe.parquet"

@@ -63,7 +63,7 @@ def distillation_pairs(queries: list[str], titles: list[str], labelled: Labelled
         pair for pair in dict.fromkeys(zip(queries, titles, strict=True)) if all(pair) and pair not in labelled_pairs
     ]
     queries = [query for query, _ in pairs]
-    validating = np.isin(query_hashes(queries), split_validation(labelled)[1].query_hashes())
+    validating = np.isin(query_hashes(queries), split_validation(labelled.for_training())[1].query_hashes())
     kept = np.flatnonzero((labelled.splits_of(queries) == TRAIN) & ~validating)
     return [pairs[row][0] for row in kept], [pairs[row][1] for row in kept]
 

@@ -220,8 +220,8 @@ def _probe(labelled: Labelled) -> pa.Table:
     """A sample of pairs for exports: training rows to set the int8 scales, and calibration rows to check them."""
     parts = []
     for split, count in PROBE_ROWS.items():
-        rows = labelled.places(split)
+        rows = labelled.places("train")[::-1] if labelled.pooled and split != "train" else labelled.places(split)
         parts.append(labelled.table.take(np.random.default_rng(0).permutation(rows)[:count]))
-    table = pa.concat_tables(parts)
+    table, splits = pa.concat_tables(parts), np.repeat(list(PROBE_ROWS), list(map(len, parts)))
     pairs = Pairs.stored(table, [TITLE_FIELDS])
-    return pa.table({"query": pairs.queries, "title": pairs.products, "split": table["split"]})
+    return pa.table({"query": pairs.queries, "title": pairs.products, "split": splits})

@@ -1,0 +1,59 @@
+"""Nested cross-validation: with no test rows, each query is answered by a cascade that was tuned without it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import msgspec
+import numpy as np
+
+from autorel.errors import AutorelError
+from autorel.routing.combiners import Remapped
+from autorel.routing.crossfit import Sample
+from autorel.routing.policy import Policy
+from autorel.routing.router import RouteState, Thresholds
+from autorel.routing.target import Target
+from autorel.routing.tuning import Tuned, Tuner
+
+OUTER_FOLDS = 5
+
+
+class Fold(msgspec.Struct):
+    """What tuning chose without one fold's queries: the policy and, if it remaps, each stage by itself."""
+
+    routing: Policy
+    alone: Remapped | None
+
+
+def outer_folds(groups: np.ndarray) -> np.ndarray:
+    """Each row's fold. ``groups`` numbers the queries."""
+    return np.unique(groups, return_inverse=True)[1] % OUTER_FOLDS
+
+
+def tune_folds(sample: Sample, make_tuner: Callable[[Sample], Tuner], target: Target) -> list[Fold]:
+    """Repeat the whole of the tuning once for each fold, on the other folds' rows."""
+    numbers, folds = outer_folds(sample.groups), []
+    for number in np.unique(numbers):
+        tuner = make_tuner(sample[numbers != number])
+        alone = tuner.fits["single"].combiner
+        folds.append(Fold(_tune_nearest(tuner, target).policy, alone if isinstance(alone, Remapped) else None))
+    return folds
+
+
+def _tune_nearest(tuner: Tuner, target: Target) -> Tuned:
+    """Part of the queries may not reach a target that all of them do. Then take its estimate, or the best there is."""
+    for each in (target, replace(target, confidence=None)):
+        with suppress(AutorelError):
+            return tuner.tune(each)
+    return tuner.tune(Target(cost=float(tuner.sample.costs.sum()) or 1.0))
+
+
+def route_folds(policies: Sequence[Policy], probabilities: np.ndarray, numbers: np.ndarray) -> RouteState:
+    """Route each row by the policy of its fold, which ``numbers`` gives."""
+    every_stage = tuple(range(len(probabilities)))
+    joined = RouteState(Thresholds(every_stage, ()), len(numbers))
+    for number, policy in enumerate(policies):
+        state = policy.route(probabilities[:, numbers == number])
+        for name in ("next", "scored_by", "stage", "grade", "confidence"):
+            getattr(joined, name)[numbers == number] = getattr(state, name)
+    return joined
