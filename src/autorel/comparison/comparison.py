@@ -163,11 +163,19 @@ class Comparison:
         said = self._verdict(run.name, leads.get("corrected", leads["ndcg"]), identical)
         model_share = 0 if "corrected" in leads else self._model_share(baseline.name, run.name)
         difference = Difference(
-            said.outcome,
-            said.words,
-            decision(run.name, baseline.name, said.outcome, model_share),
-            *(int(mask.sum()) for mask in (change > 0, change < 0, change == 0)),
-            **leads,
+            outcome=said.outcome,
+            verdict=said.words,
+            decision=decision(run.name, baseline.name, said.outcome, model_share),
+            won=int((change > 0).sum()),
+            lost=int((change < 0).sum()),
+            tied=int((change == 0).sum()),
+            ndcg=leads["ndcg"],
+            precision=leads["precision"],
+            mrr=leads["mrr"],
+            irrelevant=leads["irrelevant"],
+            corrected=leads.get("corrected"),
+            human_alone=leads.get("human_alone"),
+            audit=leads.get("audit"),
             labels_saved=saved,
             measures={
                 name: mean_interval(values[run.name] - values[baseline.name], level).clipped(-1)
@@ -190,8 +198,8 @@ class Comparison:
             return doubt
         if self.doubts[name]:
             self.judged.notes.append(
-                f"No causes are given for {name}: people graded unequal or small shares of it and {baseline}, "
-                "and human= corrects only the whole difference."
+                f"No causes are given for {name}: human= corrects only the whole difference, and not the "
+                "results that are unjudged or that a model graded."
             )
         if lead.value == 0 and not self.changes[name].any() and (identical or not self.audit):
             return Verdict("same", f"{name} and {baseline} have the same NDCG@{k} on every query.")

@@ -85,7 +85,6 @@ class _Draw:
     def __init__(self, judged: JudgedRuns, plan: AuditPlan) -> None:
         self.table, self.all_pairs = plan.source.table, judged.catalogue.pairs(plan.source)
         self.pairs = self.all_pairs[self.table["known"].to_numpy() == UNJUDGED]
-        self._sizes = [self.table[name].to_numpy()[: len(self.pairs)] for name in ("importance", "priority")]
         has_grade = judged.by_people(self.pairs) != UNJUDGED
         # Grades from further down the plan did not come by the draw, so their chances are unknown.
         self.reached = np.arange(len(self.pairs)) < (len(self.pairs) if has_grade.all() else plan.reached)
@@ -94,7 +93,8 @@ class _Draw:
         self.missing = np.setdiff1d(tops[judged.by_people(tops) == UNJUDGED], self.all_pairs)
 
     def chances(self, graded: np.ndarray) -> np.ndarray:
-        return chances(*self._sizes, graded)
+        ungraded = self.table[: len(self.pairs)]
+        return chances(ungraded["importance"].to_numpy(), ungraded["priority"].to_numpy(), graded)
 
 
 class AuditedRuns:

@@ -16,7 +16,7 @@ SMOOTHING = 0.06
 """The share of each distribution that is spread evenly, so that no grade is taken to be impossible."""
 EFFECT_SIZE = 1.0
 """The standard deviation of the query effect before any audit, in log-odds between the middle and an end grade."""
-L2_WEIGHT, L2_EFFECT, L2_FEATURE, L2_INTERCEPT = 4.0, 4.0, 2.0, 0.5
+L2_WEIGHT, L2_EFFECT, L2_FEATURE, L2_INTERCEPT = 4.0, 4.0, 12.0, 0.5
 
 
 @dataclass(frozen=True)

@@ -27,10 +27,9 @@ def importances(pool: Pool) -> np.ndarray:
     ungraded, none = np.flatnonzero(pool.known < 0), np.zeros(0, int)
     forecast = forecast_grades(pool.probabilities, _features(pool), pool.queries, none, none)
     weights = forecast.posterior[:, 0]
-    ndcg_if = sum(
-        weight * expected_ndcg(pool, pool.known, forecast.probabilities[:, effect], ungraded)[1]
-        for effect, weight in enumerate(weights)
-    )
+    ndcg_if = np.zeros((len(pool.discounts), len(pool.gains), len(ungraded)))
+    for effect, weight in enumerate(weights):
+        ndcg_if += weight * expected_ndcg(pool, pool.known, forecast.probabilities[:, effect], ungraded)[1]
     probabilities = _doubted((weights @ forecast.probabilities)[:, ungraded], DRAW_DOUBT)
     leads = ndcg_if[1:] - ndcg_if[0] if len(ndcg_if) > 1 else ndcg_if
     deviations = np.sqrt(_variance(leads, probabilities).sum(0))
