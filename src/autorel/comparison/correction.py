@@ -11,6 +11,7 @@ from autorel.qrels.judgements import UNJUDGED, Judgements
 from autorel.qrels.runs import Run
 from autorel.stats import ROUNDING
 
+WRONG_WORKDIR = " If human= is a pick=decisive queue, name the workdir= that wrote it."
 MIN_QUERIES = 5
 STEADY_QUERIES = 30
 CHANCE_ERRORS = 2.33
@@ -61,6 +62,7 @@ class Correction:
             raise AutorelError(
                 f"The model has no grades for {len(ungraded):,} queries of human=, such as "
                 f"{judged.catalogue.queries.shown(ungraded[0])}. The correction needs both: annotate them too."
+                + WRONG_WORKDIR
             )
         if len(sample) < MIN_QUERIES:
             raise AutorelError(
@@ -101,6 +103,7 @@ class Correction:
                 raise AutorelError(
                     f"human= leaves {len(gaps):,} results unjudged in the top {judged.k} of {run.name}, such as "
                     f"{judged.catalogue.shown(gaps[0])}. Have people judge the whole top {judged.k}, or lower k."
+                    + WRONG_WORKDIR
                 )
         pool = judged.labels.pairs[np.isin(query_of(judged.labels.pairs), self.sample)]
         if skipped := int((human.of(pool) == UNJUDGED).sum()):

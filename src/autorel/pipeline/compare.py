@@ -4,6 +4,7 @@ import msgspec
 
 from autorel.atomic import write_bytes
 from autorel.comparison.comparison import Comparison, Criteria
+from autorel.comparison.correction import WRONG_WORKDIR
 from autorel.comparison.facets import require_column
 from autorel.comparison.folder import CAUSES, IRRELEVANT, METRICS, PAGE, QUERIES, SUMMARY, UNJUDGED, OutputFolder
 from autorel.comparison.judged_runs import JudgedRuns
@@ -79,7 +80,8 @@ def _refuse_idle_keys(settings: CompareSettings, judged: JudgedRuns) -> None:
         reason = "with annotate=false" if judged.model else f"without a cascade in {settings.workdir}"
         settings.refuse(["depth"], reason)
         if not judged.inputs.labels:
-            raise AutorelError(f"compare needs labels=, as in labels=graded.parquet, {reason}.")
+            hint = WRONG_WORKDIR if judged.inputs.human else ""
+            raise AutorelError(f"compare needs labels=, as in labels=graded.parquet, {reason}.{hint}")
     if settings.labels is None and settings.human is None:
         settings.refuse(["ignore", "grades"], "without labels= or human=")
     if len(judged.runs) < 2:

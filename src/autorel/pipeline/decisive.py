@@ -11,7 +11,7 @@ from autorel.pipeline.judged_runs import graded_rows, read_runs
 from autorel.pipeline.project import Project
 from autorel.qrels.judgements import UNJUDGED, Judgements
 from autorel.queues.grade_store import reviewed_queues, stored
-from autorel.queues.plans import load_plan, plan_rows, queue_of, save_plan
+from autorel.queues.plans import has_plan, load_plan, plan_rows, queue_of, save_plan
 from autorel.queues.queues import Queue, QueueInfo
 from autorel.queues.responses import GradedQueue
 from autorel.settings.review import ReviewSettings
@@ -40,13 +40,15 @@ def decisive_queue(project: Project[ReviewSettings]) -> tuple[Queue, int]:
     else:
         pairs = pool_pairs(judged, settings.depth or settings.k)
         plan = plan_audit(judged, pairs, _known(judged, pairs, reviewed), settings.seed % 2**32)
+        if has_plan(home, prefix):
+            say("These runs have had a queue before. If people graded it, give it as human= to draw further pairs.")
         name = save_plan(home, _with_text(plan), prefix)
         if spent := project.runtime.spent:
             say(f"Paid stages cost ${spent:.4g}.")
 
     waiting = plan["known"].to_numpy() == UNJUDGED
     waiting[begun.get(name, [])] = False
-    for each in judged.inputs.plans:  # Grades that reached labels= by some other way.
+    for each in judged.inputs.plans:  # Some of its pairs may have been graded outside the audit.
         if each.source.file.plain_name.stem == name:
             waiting &= judged.by_people(judged.catalogue.pairs(each.source)) == UNJUDGED
     if not len(rows := np.flatnonzero(waiting)[:size]):

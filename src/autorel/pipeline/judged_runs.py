@@ -42,6 +42,8 @@ def read_runs(project: Project[RunSettings], reach: int = 0) -> JudgedRuns:
     texts = sources_of(project, "queries"), sources_of(project, "products")
     inputs = Inputs(runs, labels, human, *texts, order_of(settings, runs))
     refuse_idle_keys(project, inputs.sources)
+    if human and not any(each.spellings for each in human):
+        raise AutorelError(f"{human[0].source.file.name} has no grades yet. People put theirs under {LABEL!r}.")
     origins = graded_rows(project, human)
     if audited := [origin for origin in origins if origin[0].info.plan]:
         inputs = _with_audits(project, inputs, audited)
@@ -56,21 +58,17 @@ def read_runs(project: Project[RunSettings], reach: int = 0) -> JudgedRuns:
             + " If nothing is graded yet, list the grades with grades=[…]." * (settings.command == "review")
         )
     model = CascadeLabels(home, project.runtime) if has_cascade else None
-    return JudgedRuns(
-        inputs, grading, k, model, depth if has_cascade and settings.annotate else None, max(depth, reach)
-    )
+    labelled_depth = depth if has_cascade and settings.annotate else None
+    return JudgedRuns(inputs, grading, k, model, labelled_depth, max(depth, reach))
 
 
 def graded_rows(project: Project[RunSettings], files: Sequence[Ratings]) -> list[tuple[Queue, int]]:
     """The queue and row behind each graded row of those files that are filled queues."""
-    index, origins = QueueIndex(project.home), []
+    index = QueueIndex(project.home)
+    origins: list[tuple[Queue, int]] = []
     for file in (file for file in files if file.source.holds(ID)):
-        if not file.spellings:
-            raise AutorelError(f"{file.source.file.name} has no grades yet. People put theirs under {LABEL!r}.")
         graded = np.array([bool(label.strip()) for label in file.labels])[file.codes].any(1)
-        origins += [
-            index.require(id, file.source.file.name) for id in file.source.strings(ID).filter(graded).to_pylist()
-        ]
+        origins += filter(None, map(index.find, file.source.strings(ID).filter(graded).to_pylist()))
     return origins
 
 

@@ -20,6 +20,11 @@ def plan_path(workdir: Workdir, name: str) -> Path:
     return workdir.queues / "plans" / f"{name}.parquet"
 
 
+def has_plan(workdir: Workdir, fingerprint: str) -> bool:
+    pattern = plan_path(workdir, f"{fingerprint}-*")
+    return any(pattern.parent.glob(pattern.name))
+
+
 def save_plan(workdir: Workdir, plan: pa.Table, fingerprint: str) -> str:
     """Returns its name, which starts with the ``fingerprint`` of the rankings that it is for."""
     name = f"{fingerprint}-{_digest(plan)}"
