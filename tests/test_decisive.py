@@ -1,6 +1,7 @@
 """The weekly job: ``review pick=decisive``, then ``compare human=``, and the gate."""
 
 import csv
+import json
 import shutil
 import subprocess
 from datetime import date
@@ -313,3 +314,26 @@ def test_review_refuses_what_it_cannot_draw(week, refusal, keys, words):
 def test_the_documented_workflow_passes_actionlint():
     page = (Path(__file__).parents[1] / "docs/shipping.md").read_text()
     subprocess.run(["actionlint", "-"], input=page.split("```yaml\n")[1].split("```")[0], text=True, check=True)
+
+
+def test_a_queue_may_come_back_through_label_studio_or_excel(week, autorel):
+    human, _ = week
+    autorel(*REVIEW, "output=q.csv", "size=60")
+    fill("q.csv", human)
+    autorel(*COMPARE, "human=q.csv")
+    expected = lead()["corrected"]
+    rows = read("q.csv")
+    Path("excel.csv").write_text("\r\n".join(";".join(row) for row in (rows[0], *map(dict.values, rows))), "utf-8-sig")
+    autorel(*COMPARE, "human=excel.csv")
+    assert lead()["corrected"] == pytest.approx(expected)
+
+    autorel(*REVIEW, "output=tasks.json", "size=60")
+    tasks, labels = json.loads(Path("tasks.json").read_text()), {row["review_id"]: row["label"] for row in rows}
+    for task in tasks:
+        result = {"from_name": "label", "type": "choices", "value": {"choices": [labels[task["data"]["review_id"]]]}}
+        task["annotations"] = [{"result": [result], "completed_by": 1}]
+    Path("export.json").write_text(json.dumps(tasks))
+    autorel("review", "filled=export.json")
+    for given in ("export.json", "runs/main/reviewed"):
+        autorel(*COMPARE, f"human={given}")
+        assert lead()["corrected"] == pytest.approx(expected)

@@ -67,7 +67,7 @@ class Correction:
         if len(sample) < MIN_QUERIES:
             raise AutorelError(
                 f"human= has {len(sample)} of the compared queries, and an interval needs {MIN_QUERIES}. "
-                f"Have people judge {STEADY_QUERIES} or more, drawn at random."
+                f"Have people judge {STEADY_QUERIES} or more, drawn at random.{WRONG_WORKDIR}"
             )
         if strangers := len(human.queries) - len(sample):
             judged.notes.append(f"{strangers:,} queries of human= are in no run, and are left out.")
