@@ -15,6 +15,7 @@ from autorel.data.grades import Scale
 from autorel.data.joining import Joiner
 from autorel.data.labels import read_ratings
 from autorel.data.pairs import TITLE_FIELDS, Pairs
+from autorel.data.ratings import precedence
 from autorel.data.titles import require_varied_titles
 from autorel.errors import AutorelError
 from autorel.inference.known import Known
@@ -28,9 +29,14 @@ from autorel.tables.text import fold
 
 
 class _Graded(msgspec.Struct):
-    """The part of a stored table's metadata that names its scale."""
+    """The part of a stored table's metadata that gives its grades and, for a queue, how it was picked."""
 
     grades: list[str]
+    pick: str = ""
+
+    @property
+    def scale(self) -> Scale:
+        return Scale(tuple(self.grades))
 
 
 class KnownFiles:
@@ -86,11 +92,9 @@ def _graded_files(workdir: Workdir) -> list[Path]:
     return [path for path in (workdir.labels, *sorted(workdir.reviewed.glob("*.parquet"))) if path.exists()]
 
 
-def _scale_of(table: pa.Table, path: Path) -> Scale:
+def _about(table: pa.Table, path: Path) -> _Graded:
     try:
-        return Scale(
-            tuple(msgspec.json.decode((table.schema.metadata or {}).get(b"autorel", b""), type=_Graded).grades)
-        )
+        return msgspec.json.decode((table.schema.metadata or {}).get(b"autorel", b""), type=_Graded)
     except msgspec.DecodeError as error:
         raise documents.damaged(path, error) from error
 
@@ -101,7 +105,7 @@ def _labels(workdir: Workdir, scale: Scale) -> Known:
     if not workdir.labels.exists():
         return Known()
     table = documents.load_table(workdir.labels)
-    if not (own := _scale_of(table, workdir.labels)).same_as(scale):
+    if not (own := _about(table, workdir.labels).scale).same_as(scale):
         raise AutorelError(
             f"The labels in {workdir.root} are graded {own}, and the cascade {scale}. Give known= grades on its scale."
         )
@@ -112,17 +116,25 @@ def _labels(workdir: Workdir, scale: Scale) -> Known:
 
 
 def _reviewed(workdir: Workdir, scale: Scale) -> Known:
-    queries, titles, labels = [], [], []
+    """Each pair takes the median of its ratings in the queues that rank highest, as it does in training."""
+    by_rank: dict[int, list[tuple[str, str, int]]] = {}
     for path in sorted(workdir.reviewed.glob("*.parquet")):
         queue = workdir.queues / path.name
-        if not (own := _scale_of(documents.load_table(queue), queue)).same_as(scale):
-            say(f"Left out {path}, which is graded {own}.")
+        about = _about(documents.load_table(queue), queue)
+        if not about.scale.same_as(scale):
+            say(f"Left out {path}, which is graded {about.scale}.")
             continue
         table = documents.load_table(path)
-        queries += texts(table["query"])
-        titles += texts(table["title"])
-        labels += texts(table["label"])
-    return Known.of(Pairs(queries, titles), scale.encode(labels, str(workdir.reviewed)), len(scale))
+        for query, title, ratings in zip(
+            texts(table["query"]), texts(table["title"]), table["ratings"].to_pylist(), strict=True
+        ):
+            for rating in ratings:
+                by_rank.setdefault(precedence(about.pick), []).append((query, title, rating))
+    known = Known()
+    for rank in sorted(by_rank):
+        queries, titles, grades = zip(*by_rank[rank], strict=True)
+        known = known.plus(Known.of(Pairs(queries, titles), np.array(grades), len(scale)))
+    return known
 
 
 class UnusedGrades:
