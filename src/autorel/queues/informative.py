@@ -1,0 +1,55 @@
+"""Picking the pairs whose grades would most improve the rest."""
+
+from collections import defaultdict
+
+import numpy as np
+import pyarrow as pa
+
+from autorel.data.pairs import TITLE_FIELDS, Pairs
+from autorel.queues.label_picks import HeldGrades
+from autorel.routing.informative import OpenQuery, most_informative_across
+from autorel.routing.similarity import QueryPairs
+from autorel.store.workdir import Workdir
+from autorel.tables.text import fold
+
+MAX_QUERIES = 10_000
+"""The picks come from a random sample of this many of the input's queries, or of as many as there are picks."""
+TYPICAL_KERNEL = np.array([1.0, 0.3, 0.2, 1.9, 0.4, 0.8])
+"""For a work directory with no fitted kernel: the mean of those fitted on the calibration rows of WANDS and ESCI."""
+
+
+def informative_rows(candidates: pa.Table, workdir: Workdir, size: int) -> pa.Table:
+    """The best ``size`` of some rows of a ``Queue``, given people's grades among them and in the work directory."""
+    pairs, known = Pairs.stored(candidates, [TITLE_FIELDS]), _known_titles(workdir)
+    titles, by_person = pairs.short_titles, (candidates["grade"].to_numpy() >= 0) & ~candidates["by_model"].to_numpy()
+    rows: dict[str, dict[str, int]] = defaultdict(dict)
+    for row, (query, title) in enumerate(zip(map(fold, pairs.queries), pairs.titles, strict=True)):
+        if by_person[row]:
+            known[query][title] = titles[row]
+        elif title:
+            rows[query].setdefault(title, row)
+    confidence, queries, places = candidates["confidence"].to_numpy(), [], []
+    for query, found in rows.items():
+        places.append(own := np.array([row for title, row in found.items() if title not in known[query]], int))
+        graded = QueryPairs(query, list(known[query].values()))
+        queries.append(OpenQuery(QueryPairs(query, titles).take(own), graded, confidence[own]))
+    picks = most_informative_across(_kernel(workdir), queries, size)
+    return candidates.take(np.array([places[query][index] for query, index in picks], int))
+
+
+def _known_titles(workdir: Workdir) -> dict[str, dict[str, str]]:
+    """By folded query, the title and the short title of each pair that people have graded."""
+    known: dict[str, dict[str, str]] = defaultdict(dict)
+    if held := HeldGrades.read(workdir):
+        table = held.labelled.table
+        if "by_model" in table.column_names:
+            table = table.filter(~table["by_model"].fill_null(False).to_numpy())
+        pairs = Pairs.stored(table, [TITLE_FIELDS])
+        for query, title, short_title in zip(pairs.queries, pairs.titles, pairs.short_titles, strict=True):
+            known[fold(query)][title] = short_title
+    return known
+
+
+def _kernel(workdir: Workdir) -> np.ndarray:
+    model = workdir.cascade().routing.known if workdir.has_cascade() else None
+    return model.kernel if model and len(model.kernel) else TYPICAL_KERNEL

@@ -1,0 +1,112 @@
+"""Picking labels for a second look: those that are probably wrong, and those that raters dispute."""
+
+import json
+from dataclasses import dataclass
+from statistics import median_low
+
+import numpy as np
+import pyarrow as pa
+
+from autorel.data.grades import Scale
+from autorel.data.labels import Labelled, labelled_table
+from autorel.data.pairs import IDS, PREFIX, TITLE_FIELDS, Pairs, with_fields
+from autorel.data.ratings import precedence
+from autorel.data.scores import Scores
+from autorel.errors import AutorelError
+from autorel.queues.agreement import widest_disputes
+from autorel.queues.corrections import Ratings, ratings_by_pair
+from autorel.queues.grade_store import reviewed_queues, stored
+from autorel.queues.picking import Row, queue_rows
+from autorel.queues.queues import FIELDS, pair_keys
+from autorel.routing.episodes import labelled_queries
+from autorel.routing.suspects import MIN_QUERIES, unseen_distributions
+from autorel.store import documents
+from autorel.store.workdir import Workdir
+
+KEPT = [*IDS, TITLE_FIELDS]
+
+
+@dataclass(frozen=True)
+class HeldGrades:
+    """Every grade that a work directory holds. ``checked`` marks those that have had their second look."""
+
+    labelled: Labelled
+    checked: np.ndarray
+
+    @classmethod
+    def read(cls, workdir: Workdir) -> "HeldGrades | None":
+        """The labelled data and the reviewed grades, on the scale of the former. None if there are neither."""
+        queues, parts = list(reviewed_queues(workdir)), []
+        if workdir.labels.exists():
+            parts.append(documents.load_table(workdir.labels))
+            scale = Scale(tuple(json.loads(parts[0].schema.metadata[b"autorel"])["grades"]))
+        elif queues:
+            scale = workdir.cascade().scale if workdir.has_cascade() else queues[0].scale
+        else:
+            return None
+        reviewed = ratings_by_pair(stored(workdir, queue) for queue in queues if queue.scale.same_as(scale))
+        checked = {key for key, ratings in reviewed.items() if precedence(ratings.queue.info.pick)}
+        parts = [part.filter(np.array([key not in checked for key in pair_keys(part)], bool)) for part in parts]
+        parts.append(_as_labelled(list(reviewed.values()), len(scale)))
+        table = pa.concat_tables(parts, promote_options="permissive")
+        return cls(Labelled(table, scale), np.array([key in checked for key in pair_keys(table)], bool))
+
+    def rows(self, order: np.ndarray, size: int) -> pa.Table:
+        """The rows of a ``Queue``: the first ``size`` distinct pairs in this order, with their present labels."""
+        table = self.labelled.table.take(order)
+        firsts: dict[bytes, int] = {}
+        for row, key in enumerate(pair_keys(table)):
+            firsts.setdefault(key, row)
+        table = table.take(list(firsts.values())[:size])
+        pairs = Pairs.stored(table, [name for name in KEPT if PREFIX + name in table.column_names])
+        query_ids, product_ids, fields = (pairs.fields.get(name, [""] * len(pairs)) for name in KEPT)
+        rows = zip(query_ids, product_ids, pairs.queries, pairs.titles, table["label"].to_pylist(), fields, strict=True)
+        return queue_rows([Row(*row[:5], None, False, row[5]) for row in rows])
+
+
+def _as_labelled(pairs: list[Ratings], grades: int) -> pa.Table:
+    def column(name: str) -> list[str]:
+        return [queue.rows[name][row].as_py() if name in queue.rows.column_names else "" for queue, row, _ in pairs]
+
+    votes = np.array([np.bincount(each.grades, minlength=grades) for each in pairs], int).reshape(-1, grades)
+    labels, rows = np.array([median_low(each.grades) for each in pairs], int), np.arange(len(pairs))
+    table = labelled_table(column("query"), column("title"), np.zeros_like(rows), rows, labels, votes)
+    return with_fields(table, {name: column(name) for name in IDS} | {TITLE_FIELDS: column(FIELDS)})
+
+
+def disputed_order(held: HeldGrades) -> np.ndarray:
+    """The rows on which raters differ and no grade has a majority, the widest disputes first."""
+    table = held.labelled.table
+    compared, agreeing = table["rater_pairs"].to_numpy(), table["agreeing_pairs"].to_numpy()
+    differing = np.flatnonzero(agreeing < compared)
+    rows = differing[widest_disputes(held.labelled.targets(differing))]
+    # Format 1 kept only these two counts. A majority of the raters would make at least this many agreeing pairs.
+    majority = (1 + np.sqrt(1 + 8 * compared)) // 4 + 1
+    return np.concatenate([rows, np.setdiff1d(np.flatnonzero(agreeing < majority * (majority - 1) / 2), rows)])
+
+
+def suspect_order(held: HeldGrades, workdir: Workdir, seed: int) -> np.ndarray:
+    """The unchecked rows, the least likely label first. Labels that several raters all gave come last."""
+    table, grades = held.labelled.table, len(held.labelled.scale)
+    queries = labelled_queries(Scores(table, [], grades), None, min_pairs=1)
+    if len(queries) < MIN_QUERIES:
+        raise AutorelError(
+            f"pick=suspect needs the labels of {MIN_QUERIES} queries or more, and {workdir.root} has {len(queries)}."
+        )
+    predicted = unseen_distributions(queries, _held_out_scores(held, workdir), np.random.default_rng(seed))
+    compared = table["rater_pairs"].to_numpy()
+    unanimous = (compared > 0) & (table["agreeing_pairs"].to_numpy() == compared)
+    order = np.lexsort((predicted[np.arange(len(table)), table["label"].to_numpy()], unanimous))
+    return order[~held.checked[order]]
+
+
+def _held_out_scores(held: HeldGrades, workdir: Workdir) -> np.ndarray:
+    """The stages' (stages, rows, grades) probabilities for the pairs that they did not train on, and NaN elsewhere."""
+    table, scale = held.labelled.table, held.labelled.scale
+    if workdir.has_cascade() and (cascade := workdir.cascade()).scale.same_as(scale):
+        scores = workdir.held_out(cascade)
+        if len(scores) and "title" in scores.table.column_names:
+            places = {key: row for row, key in enumerate(pair_keys(scores.table))}
+            rows = np.array([places.get(key, -1) for key in pair_keys(table)])
+            return np.where(rows[:, None] >= 0, scores.probabilities[:, rows], np.nan)
+    return np.zeros((0, len(table), len(scale)))
