@@ -69,9 +69,14 @@ class Grading:
         open_queries, rows = [], []
         for pairs, _, own in self.queries:
             left = np.flatnonzero(self.offered[own] & ~known[own])
-            open_queries.append(OpenQuery(pairs.take(left), pairs.take(np.flatnonzero(known[own])), confidence[own[left]]))
+            open_queries.append(
+                OpenQuery(pairs.take(left), pairs.take(np.flatnonzero(known[own])), confidence[own[left]])
+            )
             rows.append(own[left])
-        return [*earlier, *(rows[query][index] for query, index in most_informative_across(kernel, open_queries, count))]
+        return [
+            *earlier,
+            *(rows[query][index] for query, index in most_informative_across(kernel, open_queries, count)),
+        ]
 
     def orders(self):
         """Each way to pick, with its rows in order."""
@@ -115,7 +120,7 @@ def informative(workdir, options):
             for budget, goal in zip(BUDGETS, wanted.T, strict=True):
                 each = " ".join(f"{needed / budget:.2f}" for needed in map(grades_needed, reached, goal))
                 share = grades_needed(reached.mean(0), goal.mean()) / budget
-                cells.append(f"{reached.mean(0)[STEPS == budget][0]:.3f}, {share:.2f} ({each})")
+                cells.append(f"{reached.mean(0)[budget == STEPS][0]:.3f}, {share:.2f} ({each})")
             lines.append(["", name, *cells])
     return (
         f"{len(scores):,} pairs of {scores.groups.max() + 1:,} queries. Each cell has the accuracy, and the share of "
@@ -145,7 +150,9 @@ def suspect(workdir, options):
             with tempfile.TemporaryDirectory() as folder:
                 shutil.copy(workdir.root / "cascade.json", folder)
                 shutil.copytree(workdir.root / "heldout", Path(folder, "heldout"))
-                pq.write_table(table.set_column(table.column_names.index("label"), "label", noisy), Workdir.at(folder).labels)
+                pq.write_table(
+                    table.set_column(table.column_names.index("label"), "label", noisy), Workdir.at(folder).labels
+                )
                 output = Path(folder, "queue.parquet")
                 autorel.review(pick="suspect", size=len(set(pairs)) // 10, seed=seed, workdir=folder, output=output)
                 queued = {(row["query"], row["title"]) for row in pq.read_table(output).to_pylist()}

@@ -1,6 +1,7 @@
 """``review``: send pairs to people, and take their grades back."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 
 import pyarrow as pa
 from msgspec import structs
@@ -12,8 +13,11 @@ from autorel.errors import AutorelError
 from autorel.pipeline.command import Result, command
 from autorel.pipeline.decisive import decisive_queue
 from autorel.pipeline.project import Project
+from autorel.queues.agreement import agreement, agreement_lines, disputes
 from autorel.queues.audit import findings, queue_info
 from autorel.queues.grade_store import grades_path, judged_pairs, stated_splits, store_grades
+from autorel.queues.informative import MAX_QUERIES, informative_rows
+from autorel.queues.label_picks import label_queue
 from autorel.queues.picking import Picker
 from autorel.queues.queue_files import config_of, require_new, write_queue
 from autorel.queues.queues import LABEL, UNJUDGED, Pick, Queue, QueueInfo
@@ -25,6 +29,7 @@ from autorel.tables.text import as_text, query_groups
 from autorel.tables.writing import output_format
 
 PAIRS, QUERIES = 200, 50
+OF_LABELS = ("suspect", "disputed")
 DECISIVE_KEYS = [
     *("runs", "labels", "human", "queries", "products", "gains", "score", "rank", "k", "depth", "budget", "price"),
     *("annotate", "device", "workers", "max_dollars"),
@@ -39,37 +44,48 @@ def review(settings: ReviewSettings) -> Result:
     -------
     Result
         For a new queue, its number of ``pairs`` and ``queries``, and the table ``queue``, whose ``label`` column
-        people fill in. For filled queues, the ``files`` that now hold their grades.
+        people fill in. For filled queues, the ``files`` that now hold their grades, and for each file its raters'
+        ``agreement``: ``pairs``, ``share``, ``alpha``, ``by_rater`` and the number of ``disputes``.
 
     Examples
     --------
     >>> autorel.review(graded, output="queue.csv")
     >>> autorel.review(pick="decisive", runs={"old": old, "new": new}, labels=labels, output="queue.csv")
+    >>> autorel.review(pick="suspect", output="queue.csv")
     >>> autorel.review(filled="queue.csv")
     """
     settings.refuse(["relevant"], "in review")
-    if settings.pick == "decisive" and settings.filled is None:
+    pick = "decisive" if settings.runs is not None and not settings.sets("pick") else settings.pick
+    if pick == "decisive" and settings.filled is None:
         settings.refuse(["input", "rater"], "with pick=decisive")
-        return _send(Project(settings))
+        return _send(Project(settings), pick)
     settings.refuse(DECISIVE_KEYS, "without pick=decisive" if settings.filled is None else "with filled=")
     settings.refuse(["columns.label"], f"in review, which takes people's grades in a column {LABEL!r}")
     if settings.filled is not None:
         settings.refuse(["input", "output", "pick", "size", "seed", "columns", "grades", "verbatim"], "with filled=")
         return _receive(Project(settings))
+    if pick in OF_LABELS:
+        unused = ["input", "ignore", "rater", "columns", "grades", "encoding", *["seed"] * (pick == "disputed")]
+        settings.refuse(unused, f"with pick={pick}, which reads the work directory's labels")
+        return _send(Project(settings), pick)
     if settings.input is not None:
         settings.refuse(["ignore", "rater"], "without filled=")
-        return _send(Project(settings))
+        return _send(Project(settings), pick)
     raise AutorelError("review needs input=graded.parquet output=queue.csv to write a queue, or filled=queue.csv.")
 
 
-def _send(project: Project[ReviewSettings]) -> Result:
+def _send(project: Project[ReviewSettings], pick: Pick) -> Result:
     settings, home = project.settings, project.home
-    output, pick = settings.require("output", "queue.csv"), settings.pick
+    output = settings.require("output", "queue.csv")
     require_new(output)
     guard = not settings.verbatim
     if output_format(output) not in ("csv", "tsv"):
         settings.refuse(["verbatim"], "outside CSV and TSV files")
-    queue, size = decisive_queue(project) if pick == "decisive" else _picked_queue(project)
+    if pick in OF_LABELS:
+        size = settings.size or PAIRS
+        queue = label_queue(home, pick, size, settings.seed % 2**32)
+    else:
+        queue, size = decisive_queue(project) if pick == "decisive" else _picked_queue(project)
     queue.save(home)
     if guarded := write_queue(queue, output, guard):
         say(f"Guarded {guarded:,} cells that a spreadsheet would run. verbatim=true leaves them as they are.")
@@ -77,16 +93,18 @@ def _send(project: Project[ReviewSettings]) -> Result:
     queries = query_groups(queue.rows["query"].to_pylist()).max() + 1
     which = {
         "uncertain": "pairs of training queries, the least confident first,",
+        "informative": f"pairs of {queries:,} queries, the most informative first,",
+        "suspect": "pairs whose labels may be wrong, the most suspect first,",
+        "disputed": "pairs that raters dispute, the widest disputes first,",
         UNJUDGED: "unjudged pairs",
         "random": "random pairs",
         "decisive": "decisive pairs",
         "queries": f"pairs of {queries:,} random queries that no stage trained on",
     }
     short = (queries if pick == "queries" else queue.rows["weight"].to_numpy().sum()) < size
-    lines = [
-        f"Wrote {len(queue.rows):,} {which[queue.info.pick]} to {output}." + " The input has no more." * bool(short)
-    ]
-    workdir = f" workdir={as_typed(settings.workdir)}" if settings.sets("workdir") else ""
+    no_more = " There are no more." if pick in OF_LABELS else " The input has no more."
+    lines = [f"Wrote {len(queue.rows):,} {which[queue.info.pick]} to {output}." + no_more * bool(short)]
+    workdir = _workdir_key(settings)
     if config := config_of(output):
         lines.append(f"Import it into a Label Studio project whose labelling config is {config}, and export JSON.")
     else:
@@ -101,29 +119,38 @@ def _send(project: Project[ReviewSettings]) -> Result:
     return Result({"pairs": len(blank), "queries": int(queries)}, "\n".join(lines), tables={"queue": blank})
 
 
+def _workdir_key(settings: ReviewSettings) -> str:
+    return f" workdir={as_typed(settings.workdir)}" if settings.sets("workdir") else ""
+
+
 def _picked_queue(project: Project[ReviewSettings]) -> tuple[Queue, int]:
     """A queue from the rows of ``input``, and the number of pairs or queries that were asked for."""
     settings, home, pick = project.settings, project.home, project.settings.pick
     size = settings.size or (QUERIES if pick == "queries" else PAIRS)
     files, info = find_files(settings.input, "input"), _queue_info(project, pick)
-    picker = Picker(pick, size, settings.seed % 2**32, Scale(tuple(info.grades)), project.state.columns)
+    drawn = max(size, MAX_QUERIES) if pick == "informative" else size
+    picker = Picker(pick, drawn, settings.seed % 2**32, Scale(tuple(info.grades)), project.state.columns)
     picker.named = [role for role in vars(picker.columns) if f"columns.{role}" in settings.given]
     if pick == "uncertain":
         picker.judged, picker.splits = judged_pairs(home), stated_splits(home)
-    elif pick == "queries":
+        picker.checked = not home.has_cascade() or home.cascade().checked
+    elif pick == "queries" and home.has_cascade():
         picker.trained = home.trained_queries(home.cascade())
     rows = picker.choose(files, _encoding(settings, files))
+    if pick == "informative":
+        rows = informative_rows(rows, home, size)
     for role in IDS:
         if (key := f"columns.{role}") in settings.given and role not in rows.column_names:
             raise AutorelError(f"{key}={settings.given[key]} would have no effect, as the input has no such ids.")
-    unjudged = pick == "uncertain" and not picker.graded_
+    unjudged = pick in ("uncertain", "random") and not picker.graded_
     return Queue(structs.replace(info, pick=UNJUDGED) if unjudged else info, rows), size
 
 
 def _queue_info(project: Project[ReviewSettings], pick: Pick) -> QueueInfo:
-    """Unjudged pairs can go to people before there is a cascade, if the grades are known."""
-    if project.home.has_cascade() or pick != "uncertain":
-        project.settings.refuse(["grades"], "in review, which takes the cascade's grades")
+    """Pairs can go to people before there is a cascade, if the grades are known."""
+    if project.home.has_cascade():
+        if not (project.scale and project.scale.same_as(project.home.cascade().scale)):
+            project.settings.refuse(["grades"], "in review, which takes the cascade's grades")
         return queue_info(project.home, pick)
     if not project.scale:
         raise AutorelError(
@@ -136,15 +163,20 @@ def _receive(project: Project[ReviewSettings]) -> Result:
     home, files = project.home, find_files(project.settings.filled, "filled")
     in_use = home.cascade().fingerprint if home.has_cascade() else None
     encoding, rater = _encoding(project.settings, files), as_text(project.settings.rater)
-    lines, stored = [], []
+    lines, stored, agreements = [], [], []
     for graded in read_responses(files, home, project.state.ignore, encoding, rater):
-        lines += findings(store_grades(home, graded), in_use)
+        everyone = store_grades(home, graded)
+        lines += [*findings(everyone, in_use), *agreement_lines(everyone)]
+        agreements.append(asdict(agreement(everyone)) | {"disputes": (disputed := len(disputes(everyone)))})
+        if disputed:
+            settle = f"autorel review pick=disputed output=disputes.csv{_workdir_key(project.settings)}"
+            lines.append(f"On {disputed:,} pairs no grade has a majority. To have them settled: {settle}")
         stored.append(path := str(grades_path(home, graded.queue)))
         if graded.queue.info.pick in ("queries", "decisive"):
             lines.append(f"To correct a comparison with them, give compare human={as_typed(path)}")
         elif graded.queue.info.pick == UNJUDGED:
             lines.append(f"To compare with them, add {as_typed(path)} to compare's labels=.")
-    return Result({"files": stored}, "\n".join(lines))
+    return Result({"files": stored, "agreement": agreements}, "\n".join(lines))
 
 
 def _encoding(settings: ReviewSettings, files: Sequence[File]) -> str:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from autorel.data.ratings import precedence
 from autorel.data.splits import MIN_QUERIES
 from autorel.queues.queues import UNJUDGED, Pick, QueueInfo
 from autorel.queues.responses import GradedQueue
@@ -19,6 +20,8 @@ SKIPPED = "This audit cannot tell: its verdict rests on the pairs that people sk
 def queue_info(workdir: Workdir, pick: Pick) -> QueueInfo:
     """Record the cascade's target as an accuracy, since the cascade may change before the grades come back."""
     cascade = workdir.cascade()
+    if not cascade.checked:
+        return QueueInfo(pick, cascade.grades, cascade.fingerprint, 0.0, "")
     target = cascade.target
     goal, basis = cascade.accuracy, "the accuracy that the cascade was tuned to"
     if target and target.accuracy is not None:
@@ -64,7 +67,20 @@ def findings(graded: GradedQueue, cascade: str | None) -> list[str]:
     if info.pick == UNJUDGED:
         return ["The grades count in the next fit."]
     if info.pick == "decisive":
-        return ["The grades of training queries count in the next fit."]
+        return ["The grades count in the next fit, unless their queries are held out."]
+    if info.pick == "informative":
+        return [
+            "These pairs were picked for what they teach, so they say nothing of the cascade's accuracy. With known=, "
+            "they inform their queries' other pairs at once. The grades of training queries count in the next fit."
+        ]
+    if precedence(info.pick):
+        changed = f"People changed {(~right[rows]).sum():,} of these {len(rows):,} labels."
+        if info.pick == "disputed":
+            return [f"{changed} Their grades replace the raters' median, in known= and in the next fit."]
+        return [
+            f"{changed} Their grades replace the labels in known= and in the next fit's training. Calibration and test "
+            "rows are still measured against their first labels."
+        ]
     if info.pick == "uncertain":
         return [
             f"People changed {(~right[counted]).sum():,} of the model's {len(counted):,} grades. These pairs were "
@@ -77,14 +93,15 @@ def findings(graded: GradedQueue, cascade: str | None) -> list[str]:
         seen = np.repeat(np.arange(rows[-1] + 1), weights[: rows[-1] + 1])
         doubtful = audit.holds(info.goal) and not measure(right[seen], groups[seen], info.goal).holds(info.goal)
         value, low, high = audit.accuracy
-        lines += [
+        lines.append(
             f"The accuracy is {value:.3f} ({LEVEL:.0%} interval {low:.3f} to {high:.3f}), "
-            f"from {audit.pairs:,} pairs of {audit.queries:,} queries.",
-            SKIPPED if doubtful else _verdict(audit, info),
-        ]
+            f"from {audit.pairs:,} pairs of {audit.queries:,} queries."
+        )
+        if info.basis:  # A cascade that nobody had checked had no goal.
+            lines.append(SKIPPED if doubtful else _verdict(audit, info))
     if blank := len(table) - len(rows):
         lines.append(f"{blank:,} pairs have no grade yet.")
-    if cascade != info.cascade:
+    if len(counted) and cascade != info.cascade:
         lines.append("The cascade has changed since this queue was written, so this is the earlier one's accuracy.")
     return [*lines, "The grades count in the next fit."]
 

@@ -53,9 +53,12 @@ def corrected(labelled: Labelled, queues: Sequence[GradedQueue]) -> Labelled:
             graded[row] = median_low(ratings.grades)
             targets[row] = np.bincount(ratings.grades, minlength=size) / len(ratings.grades)
     usable = settled & (table["agreeing_pairs"].to_numpy() < table["rater_pairs"].to_numpy())
-    usable[labelled.places("train")] = True
+    if not labelled.pooled:
+        usable[labelled.places("train")] = True
     labels = np.where(usable, graded, before)
-    message = f"Review corrected {(labels != before).sum():,} labels and confirmed {(reviewed & (graded == before)).sum():,}."
+    message = (
+        f"Review corrected {(labels != before).sum():,} labels and confirmed {(reviewed & (graded == before)).sum():,}."
+    )
     if kept := (labels != graded).sum():
         message += (
             f" {kept:,} other corrections are of calibration and test rows, which are still measured against their "

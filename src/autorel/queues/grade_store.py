@@ -13,9 +13,10 @@ import pyarrow as pa
 from autorel.console import say
 from autorel.data.labels import Labelled, labelled_table
 from autorel.data.pairs import TITLE_FIELDS, with_fields
-from autorel.data.ratings import merge_ratings
+from autorel.data.ratings import merge_ratings, precedence
 from autorel.data.splits import TRAIN
-from autorel.queues.queues import ADAPTIVE, FIELDS, ID, LABEL, Queue, load_queue
+from autorel.queues.corrections import corrected
+from autorel.queues.queues import FIELDS, ID, LABEL, WITH_SUGGESTIONS, Queue, load_queue, pair_keys
 from autorel.queues.responses import GradedQueue, Response
 from autorel.store import documents
 from autorel.store.workdir import Workdir
@@ -123,26 +124,27 @@ def stated_splits(workdir: Workdir) -> dict[str, str]:
 def judged_pairs(workdir: Workdir) -> set[bytes]:
     """The keys of the pairs that people have graded, in the labelled data or in review."""
     paths = [path for path in (workdir.labels, *workdir.reviewed.glob("*.parquet")) if path.exists()]
-    return {key for path in paths for key in _keys(documents.load_table(path))}
-
-
-def _keys(table: pa.Table) -> list[bytes]:
-    return list(map(pair_key, table["query"].to_pylist(), table["title"].to_pylist()))
+    return {key for path in paths for key in pair_keys(documents.load_table(path))}
 
 
 def with_reviewed(labelled: Labelled, workdir: Workdir) -> Labelled:
-    """Add people's grades from review. Random picks take their query's split, and uncertain or decisive ones train.
+    """The labels with people's grades from review: new pairs are added, and then wrong labels are corrected."""
+    queues = list(_graded_queues(workdir, labelled))
+    return corrected(_with_added(labelled, [each for each in queues if not precedence(each.queue.info.pick)]), queues)
+
+
+def _with_added(labelled: Labelled, queues: list[GradedQueue]) -> Labelled:
+    """Random picks take their query's split, and uncertain, informative or decisive ones only train.
 
     Those were picked for being hard, so among held-out rows they would bias the calibration and the report.
     """
-    queues = _graded_queues(workdir, labelled)
     given = [(each.queue, row, grade) for each in queues for row, grades in each.ratings.items() for grade in grades]
     if not given:
         return labelled
     queries, titles = ([queue.rows[name][row].as_py() for queue, row, _ in given] for name in ("query", "title"))
     splits, labelled = labelled.splits_of(queries), labelled.overruled_on(queries, titles)
-    keys, own = list(map(pair_key, queries, titles)), set(_keys(labelled.table))
-    hard = np.array([queue.info.pick in ("uncertain", "decisive", ADAPTIVE) for queue, _, _ in given])
+    keys, own = list(map(pair_key, queries, titles)), set(pair_keys(labelled.table))
+    hard = np.array([queue.info.pick in (*WITH_SUGGESTIONS, "decisive") for queue, _, _ in given])
     unused = {
         "are in the data already": np.array([key in own for key in keys]),
         "were picked as uncertain and have held-out queries": hard & (splits != TRAIN),

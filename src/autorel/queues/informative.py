@@ -5,7 +5,9 @@ from collections import defaultdict
 import numpy as np
 import pyarrow as pa
 
+from autorel.console import say
 from autorel.data.pairs import TITLE_FIELDS, Pairs
+from autorel.errors import AutorelError
 from autorel.queues.label_picks import HeldGrades
 from autorel.routing.informative import OpenQuery, most_informative_across
 from autorel.routing.similarity import QueryPairs
@@ -33,7 +35,10 @@ def informative_rows(candidates: pa.Table, workdir: Workdir, size: int) -> pa.Ta
         places.append(own := np.array([row for title, row in found.items() if title not in known[query]], int))
         graded = QueryPairs(query, list(known[query].values()))
         queries.append(OpenQuery(QueryPairs(query, titles).take(own), graded, confidence[own]))
-    picks = most_informative_across(_kernel(workdir), queries, size)
+    if not (picks := most_informative_across(_kernel(workdir), queries, size)):
+        raise AutorelError("The input has no pair left to review: people have graded every one that has a title.")
+    if np.isnan(confidence[~by_person]).all():
+        say("The input has no confidences, so every pair counts as equally doubtful.")
     return candidates.take(np.array([places[query][index] for query, index in picks], int))
 
 

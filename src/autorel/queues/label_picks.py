@@ -17,7 +17,7 @@ from autorel.queues.agreement import widest_disputes
 from autorel.queues.corrections import Ratings, ratings_by_pair
 from autorel.queues.grade_store import reviewed_queues, stored
 from autorel.queues.picking import Row, queue_rows
-from autorel.queues.queues import FIELDS, pair_keys
+from autorel.queues.queues import FIELDS, Pick, Queue, QueueInfo, pair_keys
 from autorel.routing.episodes import labelled_queries
 from autorel.routing.suspects import MIN_QUERIES, unseen_distributions
 from autorel.store import documents
@@ -74,7 +74,17 @@ def _as_labelled(pairs: list[Ratings], grades: int) -> pa.Table:
     return with_fields(table, {name: column(name) for name in IDS} | {TITLE_FIELDS: column(FIELDS)})
 
 
-def disputed_order(held: HeldGrades) -> np.ndarray:
+def label_queue(workdir: Workdir, pick: Pick, size: int, seed: int) -> Queue:
+    """A queue of ``suspect`` or ``disputed`` labels. Its ``grade`` is the present label, which raters do not see."""
+    if not (held := HeldGrades.read(workdir)):
+        raise AutorelError(f"{workdir.root} holds no labels. Fit on some first, or name another workdir=.")
+    if not len(order := _suspect_order(held, workdir, seed) if pick == "suspect" else _disputed_order(held)):
+        reason = "each has had its second look" if pick == "suspect" else "wherever raters differ, most of them agree"
+        raise AutorelError(f"{workdir.root} has no {pick} label: {reason}.")
+    return Queue(QueueInfo(pick, list(held.labelled.scale.names), "", 0.0, ""), held.rows(order, size))
+
+
+def _disputed_order(held: HeldGrades) -> np.ndarray:
     """The rows on which raters differ and no grade has a majority, the widest disputes first."""
     table = held.labelled.table
     compared, agreeing = table["rater_pairs"].to_numpy(), table["agreeing_pairs"].to_numpy()
@@ -85,7 +95,7 @@ def disputed_order(held: HeldGrades) -> np.ndarray:
     return np.concatenate([rows, np.setdiff1d(np.flatnonzero(agreeing < majority * (majority - 1) / 2), rows)])
 
 
-def suspect_order(held: HeldGrades, workdir: Workdir, seed: int) -> np.ndarray:
+def _suspect_order(held: HeldGrades, workdir: Workdir, seed: int) -> np.ndarray:
     """The unchecked rows, the least likely label first. Labels that several raters all gave come last."""
     table, grades = held.labelled.table, len(held.labelled.scale)
     queries = labelled_queries(Scores(table, [], grades), None, min_pairs=1)

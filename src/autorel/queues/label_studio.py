@@ -9,7 +9,7 @@ import msgspec
 
 from autorel.data.grades import Scale
 from autorel.errors import AutorelError
-from autorel.queues.queues import ID, LABEL, Queue
+from autorel.queues.queues import ID, LABEL, WITH_SUGGESTIONS, Queue
 from autorel.tables.formats.labelling import label_studio_responses
 from autorel.tables.text import as_text
 
@@ -21,7 +21,7 @@ DIGITS, LETTERS = "0123456789", "qwetasdfgzxcvbyiopjklnm"
 def tasks(queue: Queue) -> bytes:
     made: list[dict[str, Any]] = [{"data": data} for data in queue.texts.to_pylist()]
     for task, row in zip(made, queue.rows.to_pylist(), strict=True):
-        if queue.info.pick == "uncertain" and row["grade"] >= 0:
+        if queue.info.pick in WITH_SUGGESTIONS and row["grade"] >= 0:
             value = {"choices": [queue.info.grades[row["grade"]]]}
             result = [{"from_name": LABEL, "to_name": "title", "type": "choices", "value": value}]
             task["predictions"] = [{"model_version": queue.info.cascade, "score": row["confidence"], "result": result}]

@@ -25,6 +25,7 @@ from autorel.tables.reading import read_batches
 from autorel.tables.text import pair_key, query_hashes
 
 TIE_BREAK = 1e-9
+WHOLE_QUERIES = ("queries", "informative")
 
 
 class Row(NamedTuple):
@@ -47,7 +48,10 @@ class Picker:
     """``judged`` holds the keys of pairs that people have graded, and ``trained`` the hashes of training queries.
 
     ``splits`` has the split of each labelled query. ``named`` has the roles whose column the command named, which
-    never fall back on the usual name. ``choose`` sets ``graded_`` if the input has a model's grades.
+    never fall back on the usual name. ``checked`` is false if the cascade's grades have no confidence yet.
+    ``choose`` sets ``graded_`` if the input has a model's grades to pick by.
+
+    For ``informative`` it draws ``size`` whole queries, which are the candidates.
     """
 
     pick: Pick
@@ -59,6 +63,7 @@ class Picker:
     judged: Collection[bytes] = frozenset()
     trained: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
     splits: Mapping[str, str] = field(default_factory=dict)
+    checked: bool = True
     graded_: bool = field(default=False, init=False)
 
     def choose(self, files: Sequence[File], encoding: str) -> pa.Table:
@@ -72,7 +77,7 @@ class Picker:
                 for batch in read_batches(file, needs, encoding):
                     for priority, unit, row in self._drawn(batch, file.name, read, rng, bar):
                         rows = kept.setdefault(unit, (priority, {}))[1]
-                        if self.pick == "queries" or not rows:
+                        if self.pick in WHOLE_QUERIES or not rows:
                             rows[row] = None
                     kept = dict(sorted(kept.items(), key=lambda item: item[1][0])[: self.size])
                     bar = max(priority for priority, _ in kept.values()) if len(kept) == self.size else np.inf
@@ -81,17 +86,17 @@ class Picker:
             raise AutorelError(f"{', '.join(file.name for file in files[:3])} has no {WANTED[self.pick]} to review.")
         # Shuffled within a query, since a ranker's order would sway the grades.
         shuffled = [sorted(rows, key=lambda row: pair_key(row.query, row.title)) for _, rows in kept.values()]
-        return _table([row for rows in shuffled for row in rows])
+        return queue_rows([row for rows in shuffled for row in rows])
 
     def _drawn(self, batch: pa.Table, source: str, first: int, rng: np.random.Generator, bar: float) -> Iterator[Drawn]:
         columns, stated = self._columns(batch, source), find_column(batch, "confidence")
-        graded = find_column(batch, "grade") is not None
+        graded = find_column(batch, "grade") is not None and (self.checked or self.pick != "uncertain")
         if graded and stated is None and self.pick == "uncertain":
             raise AutorelError(f"{source} has grades but no column 'confidence'. Give what annotate or compare wrote.")
         self.graded_ |= graded
         blank = np.full(len(batch), np.nan)
         confidences = blank if stated is None else to_numbers(stated, f"{source}, column confidence")
-        if self.pick == "queries":
+        if self.pick in WHOLE_QUERIES:
             hashes = query_hashes(columns.text(batch, "query") or [])
             priorities = np.where(np.isin(hashes, self.trained), np.nan, self._scrambled(hashes))
         elif self.pick == "random":
@@ -105,9 +110,9 @@ class Picker:
         for index, row in zip(taken.tolist(), rows, strict=True):
             pair = pair_key(row.query, row.title) if row.query and row.title else None
             by_person = row.grade >= 0 and not row.by_model
-            if self.pick == "queries" and row.query:
+            if self.pick in WHOLE_QUERIES and row.query:
                 yield priorities[index], hashes[index], row
-            elif self.pick == "random" and pair and row.by_model:
+            elif self.pick == "random" and pair and (row.by_model or not graded):
                 yield priorities[index], first + index, row
             elif self.pick == "uncertain" and pair and not by_person and pair not in self.judged:
                 # A comparison needs each unjudged pair of ids, though two may share their text.
@@ -153,12 +158,13 @@ class Picker:
 
 WANTED = {
     "uncertain": "pair of a training query that people have not graded",
+    "informative": "pair that people have not graded",
     "random": "pair that the cascade graded",
     "queries": "query that the stages did not train on",
 }
 
 
-def _table(rows: list[Row]) -> pa.Table:
+def queue_rows(rows: list[Row]) -> pa.Table:
     """A row that was drawn twice is asked about once, and counts twice."""
     weights = Counter(rows)
     kinds = [*[pa.string()] * 4, pa.int64(), pa.float64(), pa.bool_(), pa.string()]

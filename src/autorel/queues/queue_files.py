@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 
 from autorel.errors import AutorelError
 from autorel.queues import label_studio as studio
-from autorel.queues.queues import LABEL, Queue
+from autorel.queues.queues import LABEL, WITH_SUGGESTIONS, Queue
 from autorel.store.workdir import refuse_workdir_file
 from autorel.tables.files import File
 from autorel.tables.writing import check_writable, creating, output_format, write_table
@@ -39,7 +39,7 @@ def write_queue(queue: Queue, output: str, guard: bool = True) -> int:
                 stream.write(content)
         return 0
     table = queue.texts.append_column(LABEL, pa.nulls(len(queue.rows), pa.string()))
-    if queue.info.pick == "uncertain":
+    if queue.info.pick in WITH_SUGGESTIONS:
         table = table.append_column("grade", queue.scale.decode(queue.rows["grade"].to_numpy()))
         table = table.append_column("confidence", pc.round(queue.rows["confidence"], 3))
     return write_table(table, output, guard=guard, bom=True)

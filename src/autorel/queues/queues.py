@@ -16,7 +16,7 @@ from autorel.store import documents
 from autorel.store.workdir import Workdir
 from autorel.tables.cells import texts
 from autorel.tables.columns import find_column
-from autorel.tables.text import clean, fold
+from autorel.tables.text import clean, fold, pair_key
 from autorel.tables.writing import write_table
 
 ID, LABEL = "review_id", "label"
@@ -26,11 +26,13 @@ TEXTS = ("query_id", "product_id", "query", "title")
 FIELDS = PREFIX + TITLE_FIELDS
 """Where several columns make up a title, a queue keeps them apart in this column too, for the next fit."""
 
-Pick = Literal["uncertain", "random", "queries", "decisive"]
+Pick = Literal["uncertain", "informative", "suspect", "disputed", "random", "queries", "decisive"]
 UNJUDGED: Final = "unjudged"
 """The stored pick when no model had graded the input, so that the pairs are a random sample and not the hardest."""
 ADAPTIVE: Final = "adaptive"
 """The stored pick of a file that is graded on the page, which asks only for each query's most informative pairs."""
+WITH_SUGGESTIONS = ("uncertain", "informative", ADAPTIVE)
+"""The picks whose raters see the model's grade. Those grades never measure it."""
 
 
 class QueueInfo(msgspec.Struct, omit_defaults=True):
@@ -77,6 +79,11 @@ class Queue:
     def save(self, workdir: Workdir) -> None:
         table = self.rows.replace_schema_metadata({"autorel": msgspec.json.encode(self.info)})
         write_table(table, workdir.queues / f"{self.name}.parquet")
+
+
+def pair_keys(table: pa.Table) -> list[bytes]:
+    """The `pair_key` of each row of a queue, or of stored labels."""
+    return list(map(pair_key, table["query"].to_pylist(), table["title"].to_pylist()))
 
 
 def load_queue(workdir: Workdir, name: str) -> Queue | None:

@@ -13,6 +13,8 @@ class ReviewSettings(RunSettings):
     """Write a queue of pairs for people to grade, or take their grades back.
 
     autorel review input=graded.parquet output=queue.csv
+    autorel review input=graded.parquet pick=informative output=queue.csv
+    autorel review pick=suspect output=queue.csv
     autorel review pick=decisive runs=[old.run,new.run] labels=people.csv output=queue.csv
     autorel review filled=queue.csv
     """
@@ -22,9 +24,10 @@ class ReviewSettings(RunSettings):
     _: KW_ONLY
     output: Annotated[Location | None, "The queue: a table, or .json for Label Studio. It is never overwritten."] = None
     pick: Annotated[
-        Literal["uncertain", "random", "queries", "decisive"],
-        "`uncertain` pairs to train on, `random` ones to audit the accuracy, or, for `compare human=`, the "
-        "`decisive` pairs of `runs` or whole `queries`.",
+        Literal["uncertain", "informative", "suspect", "disputed", "random", "queries", "decisive"],
+        "`uncertain` pairs to train on, `informative` ones that most improve the rest, `random` ones to audit the "
+        "accuracy, the work directory's `suspect` or `disputed` labels, or, for `compare human=`, whole `queries` or "
+        "the `decisive` pairs, which is the default with `runs`.",
     ] = "uncertain"
     size: Annotated[Count | None, "How many to pick: by default 200 pairs, 300 decisive ones, or 50 queries."] = None
     budget: Annotated[Amount | None, "With `pick=decisive`, the most to spend on people's grades, in dollars."] = None
