@@ -187,7 +187,7 @@ def test_a_correction_retrains_the_stage_and_leaves_its_held_out_labels(workdir)
     queue = send("queue.parquet", pick="suspect", size=60, workdir=workdir)
     assert set(pairs_of(queue)) & set(pairs_of(home.held_out(home.cascade()).table.to_pylist()))
     take_back(queue, [home.cascade().grades[-1]] * 60, "ann", workdir)
-    autorel.fit(workdir=workdir, stages=["minilm2"], device="cpu", force=True, thresholds="auto")
+    autorel.fit(workdir=workdir, stages=["minilm2"], device="cpu", force=True, thresholds="sweep")
     assert home.stage("minilm2").info.fingerprint != stage
     assert home.held_out(home.cascade()).labels.tolist() == labels.tolist()
 
