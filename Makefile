@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PEER := torch==2.9.1 'datasets>=4' psutil
+PEER := torch==2.9.1 'datasets>=4' psutil fastapi httptools uvicorn uvloop
 
 .PHONY: demo test lint light bench peers
 
@@ -34,6 +34,8 @@ light: .venv/dev.installed
 	cd runs/light && env/bin/autorel annotate workdir=work input=pairs.csv output=graded.xlsx
 	cd runs/light && env/bin/autorel review workdir=work input=graded.xlsx output=queue.csv
 	cd runs/light && env/bin/autorel cascade workdir=work && env/bin/autorel evaluate workdir=work
+	$(BIN)/uv pip install --quiet --python runs/light/env '.[serve]'
+	cd runs/light && env/bin/python ../../tests/serve_without_torch.py
 
 bench: .venv/bench.installed
 

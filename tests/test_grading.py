@@ -1,11 +1,13 @@
 """The grading page's routes: who is asked what, what is shown, and what is stored."""
 # ruff: noqa: F811
 
+import shutil
 from pathlib import Path
 
 import pandas as pd
 import pytest
 from serving import demo_rows, serve  # noqa: F401
+from test_known import informed  # noqa: F401
 
 import autorel
 from autorel.data.demo import GRADES
@@ -55,12 +57,13 @@ def stored(workdir):
     return pd.concat(map(pd.read_parquet, paths)) if paths else pd.DataFrame()
 
 
-def test_suggestions_equal_annotates_and_are_never_stored(serve, workdir):
-    rows = new_rows(2)
+def test_suggestions_equal_annotates_and_are_never_stored(serve, informed):
+    rows, workdir = new_rows(2), shutil.copytree(informed, "work")
     ann = Rater(serve(workdir, input=rows, settle=1), "ann")
     query = ann.open()
     assert all("suggestion" in product for product in query["products"]) and stored(workdir).empty
     query = ann.mark(query["next"], 0)
+    assert {product.get("suggestion", 0) for product in query["products"]} == {0}
     known = stored(workdir)
     assert list(known["label"]) == [GRADES[0]] and list(known["raters"][0]) == ["ann"]
     pairs = pd.DataFrame({"query": query["text"], "title": [product["title"] for product in query["products"]]})
@@ -124,7 +127,7 @@ def test_an_audit_hides_the_models_grades_and_keeps_its_order(serve, workdir):
     assert client.get("/queues").json()["queues"][0]["raters"] == {"ann": 12, "bob": 5}
 
 
-def test_raters_share_the_work_with_a_set_overlap_and_settle_disputes(serve, workdir, monkeypatch):
+def test_raters_share_the_work_with_a_set_overlap_and_settle_disputes(serve, workdir):
     client = serve(workdir, input=new_rows(4), settle=0, overlap=0.5)
     ann, bob, cy = (Rater(client, name) for name in ("ann", "bob", "cy"))
     assert ann.open()["text"] != bob.open()["text"] == bob.open()["text"]
@@ -169,6 +172,15 @@ def test_runs_are_graded_with_no_cascade_and_compare_reads_the_grades(serve):
         autorel.compare(labels=file, workdir="fresh", **keys)["differences"]
         == autorel.compare(labels=rows, **keys)["differences"]
     )
+
+
+def test_a_title_of_several_columns_is_shown_apart(serve, workdir):
+    rows = pd.DataFrame({"query": "lamp", "brand": ["Acme", "Zed"], "name": ["Desk lamp", "Rug"], "rank": [7, 8]})
+    products = Rater(serve(workdir, input=rows, columns={"title": ["brand", "name"]}), "ann").open()["products"]
+    assert {each["title"]: each["fields"] for each in products} == {
+        "Desk lamp": {"brand": "Acme"},
+        "Rug": {"brand": "Zed"},
+    }
 
 
 def test_bad_marks_and_paths_are_refused(serve, workdir):

@@ -2,6 +2,7 @@
 # ruff: noqa: F811
 
 import json
+import shutil
 import signal
 import socket
 import sys
@@ -9,6 +10,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from pathlib import Path
 
 import cohere
 import httpx
@@ -18,18 +20,22 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis_jsonschema import from_schema
+from msgspec import structs
 from prometheus_client.parser import text_string_to_metric_families
 from service import started
 from serving import demo_rows, serve  # noqa: F401
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from test_known import informed  # noqa: F401
 from test_prompted_remote import mock  # noqa: F401
 
 import autorel
 from autorel.data.demo import GRADES
 from autorel.service import batcher, spending
 from autorel.service.access import Access
+from autorel.store import documents
 from autorel.store.workdir import Workdir
+from autorel.tables.columns import Columns
 
 PAIR = {"query": "red sofa", "title": "Crimson couch"}
 TOKEN = "a-token-of-twenty-five-26"
@@ -89,11 +95,26 @@ def test_answers_equal_annotates(serve, fitted):
     assert reply["cascade"] == Workdir(fitted).cascade().fingerprint
     assert client.get("/health").json() == {"status": "ok", "cascade": reply["cascade"], "grades": list(GRADES)}
 
+
+def test_known_grades_inform_as_they_do_in_annotate(serve, informed):
+    rows, client = demo_rows(6), serve(informed)
     known, keys = rows[::3], {"probabilities": True, "min_confidence": 0.6, "decide": "balanced"}
     results = graded(client, records(rows), known=records(known, "label"), **keys)["results"]
-    assert same(results, annotated(fitted, rows, known=known, **keys))
+    assert same(results, annotated(informed, rows, known=known, **keys))
+    assert not same(results[1::3], graded(client, records(rows), **keys)["results"][1::3])
     assert [(each["grade"], each["stage"]) for each in results[::3]] == [(label, "human") for label in known["label"]]
-    assert same(graded(serve(fitted, known=known), records(rows), **keys)["results"], results)
+    assert same(graded(serve(informed, known=known), records(rows), **keys)["results"], results)
+
+
+def test_pairs_may_use_the_columns_that_were_fitted(serve, informed):
+    workdir, rows = Workdir(shutil.copytree(informed, Path("work"))), demo_rows(2)
+    documents.save(
+        structs.replace(workdir.state(), columns=Columns("term", ["brand", "name"], "mark")), workdir.project
+    )
+    own = pd.DataFrame({"term": rows["query"], "brand": "Acme", "name": rows["title"], "mark": rows["label"]})
+    results = graded(serve("work"), own.to_dict("records"), known=own[::4].to_dict("records"))["results"]
+    expected = autorel.annotate(own, workdir="work", known=own[::4])[["grade", "confidence", "stage"]]
+    assert same(results, expected.to_dict("records"))
 
 
 def test_a_pair_without_text_gets_a_reason_and_the_others_their_grades(serve, fitted):
@@ -102,8 +123,8 @@ def test_a_pair_without_text_gets_a_reason_and_the_others_their_grades(serve, fi
     assert second["grade"] in GRADES and "reason" not in second
 
 
-def test_waiting_requests_share_a_batch_but_never_their_known_grades(serve, fitted, gate):
-    rows, client = demo_rows(8), serve(fitted)
+def test_waiting_requests_share_a_batch_but_never_their_known_grades(serve, informed, gate):
+    rows, client = demo_rows(8), serve(informed)
     parts = [part for _, part in rows.groupby("query")]
     bodies = [{"pairs": records(part)} for part in parts]
     bodies[1]["known"] = records(parts[1][:2], "label")
