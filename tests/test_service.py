@@ -93,7 +93,8 @@ def test_answers_equal_annotates(serve, fitted):
     assert same(reply["results"], annotated(fitted, rows))
     assert {result["stage"] for result in reply["results"]} == {"minilm2", "minilm"}
     assert reply["cascade"] == Workdir(fitted).cascade().fingerprint
-    assert client.get("/health").json() == {"status": "ok", "cascade": reply["cascade"], "grades": list(GRADES)}
+    health = client.get("/health").json()
+    assert health == {"status": "ok", "cascade": reply["cascade"], "grades": list(GRADES), "checked": True}
 
 
 def test_known_grades_inform_as_they_do_in_annotate(serve, informed):

@@ -101,7 +101,9 @@ def _open_files(project: Project[Any]) -> tuple[Details, str | None]:
             raise AutorelError(
                 f"{home.root} has no cascade. Name another workdir=, or list the grades with grades=[…]."
             )
-        catalogue, adaptive = Catalogue([*inputs, *runs], queries, products), settings.suggest and home.has_cascade()
+        catalogue = Catalogue([*inputs, *runs], queries, products)
+        # Until people's grades have checked the cascade, they are needed for that, and must be a random sample.
+        adaptive = settings.suggest and home.has_cascade() and home.cascade().checked
         queue = file_queue(catalogue, inputs, runs, order_of(settings, runs), settings.k, scale, adaptive)
         columns, name = details.table(queue).column_names, queue.name
     else:

@@ -17,7 +17,7 @@ from autorel.inference.answers import FAILED
 from autorel.inference.known import Known
 from autorel.inference.outputs import Decide, Output, distributions
 from autorel.routing.balance import expected_grades
-from autorel.service.bodies import Schemas, invalid, read_body, reply
+from autorel.service.bodies import Schemas, invalid, read_body, refusing, reply
 from autorel.service.model import Served, ServedModel
 from autorel.tables.columns import Columns, has_columns
 from autorel.tables.text import fold, joined_text
@@ -62,6 +62,7 @@ class Grade(Struct):
     reason: str | UnsetType = UNSET
     expected_grade: float | UnsetType | None = UNSET
     needs_review: bool | UnsetType = UNSET
+    checked: bool | UnsetType = UNSET
 
 
 class GradeReply(Struct):
@@ -105,6 +106,7 @@ class Health(Struct):
     status: Literal["ok", "stale"]
     cascade: str | None
     grades: list[int | float | str]
+    checked: bool | None
 
 
 def api_routes(model: ServedModel, schemas: Schemas, max_pairs: int) -> APIRouter:
@@ -123,9 +125,11 @@ def api_routes(model: ServedModel, schemas: Schemas, max_pairs: int) -> APIRoute
         body, served = await read_body(request, GradeRequest), model.require()
         refuse_too_many(body.pairs, "pairs")
         refuse_too_many(body.known, "known")
+        output = Output(body.min_confidence, body.probabilities, body.decide)
+        with refusing():
+            output.check(served.labeller.cascade)
         known = served.known.plus(_known(body.known, served)) if body.known else served.known
         answers = await answers_to(served, _pairs(body.pairs, served, "pairs"), known)
-        output = Output(body.min_confidence, body.probabilities, body.decide)
         columns = {name: column.to_pylist() for name, column in output.columns(answers, served.labeller).items()}
         results = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
         for result in results:
@@ -160,9 +164,12 @@ def api_routes(model: ServedModel, schemas: Schemas, max_pairs: int) -> APIRoute
     @router.get("/health", openapi_extra=schemas.route(None, Health, {}))
     async def health() -> Response:
         """Whether the server is up, and which cascade it uses. This needs no token."""
-        served, status = model.served, "stale" if model.fault else "ok"
-        grades = served.labeller.cascade.scale.values if served else []
-        return reply({"status": status, "cascade": served and served.fingerprint, "grades": grades})
+        served = model.served
+        status: Literal["ok", "stale"] = "stale" if model.fault else "ok"
+        if served is None:
+            return reply(Health(status, None, [], None))
+        cascade = served.labeller.cascade
+        return reply(Health(status, served.fingerprint, cascade.scale.values, cascade.checked))
 
     @router.get("/metrics", response_class=Response)
     def metrics() -> Response:
@@ -203,8 +210,6 @@ def _known(records: Sequence[Record], served: Served) -> Known:
     table, columns = _table(records, served, ["query", "title", "label"], [], "known")
     scale, fix = served.labeller.cascade.scale, "Correct it, or leave it out."
     labels = [table[fold(name)].to_pylist() for name in columns.names("label")]
-    try:
+    with refusing():
         ratings = np.column_stack([scale.encode(each, lambda row: f"known[{row}]", fix) for each in labels])
-    except AutorelError as error:
-        raise invalid(str(error)) from error
     return Known.of(Pairs.read(table, columns, [TITLE_FIELDS]), ratings, len(scale))

@@ -1,12 +1,15 @@
 """JSON bodies in and out, as msgspec structs, and their place in the OpenAPI schema."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+
+from autorel.errors import AutorelError
 
 T = TypeVar("T")
 REFERENCE = "#/components/schemas/{name}"
@@ -20,6 +23,15 @@ class Problem(msgspec.Struct):
 
 def invalid(message: str) -> HTTPException:
     return HTTPException(422, message)
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    """Take an ``AutorelError`` as a fault in the request. Elsewhere, one means that the server cannot answer."""
+    try:
+        yield
+    except AutorelError as error:
+        raise invalid(str(error)) from error
 
 
 async def read_body(request: Request, kind: type[T]) -> T:

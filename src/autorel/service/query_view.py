@@ -100,9 +100,9 @@ class QueryViews:
             if human:
                 product.known = grade
             elif grade >= 0:
-                product.suggestion, product.confidence = grade, round(sure, 3)
+                product.suggestion, product.confidence = grade, None if np.isnan(sure) else round(sure, 3)
         titles = [each.short_title for each in known.queries.get(fold(view.text), QueryGrades()).grades.values()]
-        if not by_people.all():
+        if labeller.cascade.checked and not by_people.all():
             view.accuracy = expected_accuracy(confidence[~by_people])
             view.settled = is_settled(confidence[~by_people], len(titles), self._settle)
         with worklist.lock:

@@ -73,6 +73,7 @@ class ServiceRuntime(Runtime):
     workdir: Workdir
     period: Period
     held: ExitStack
+    remembered_pairs: int = 30_000  # Few, so that a server's memory soon stops growing.
     budgets: dict[str, PeriodBudget] = field(default_factory=dict, compare=False)
 
     def budget(self, stage: str, own_cap: float) -> Budget:

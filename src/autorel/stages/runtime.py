@@ -32,6 +32,8 @@ class Runtime:
     cache: Path | None = None
     workers: int | None = None
     max_dollars: float | None = None
+    remembered_pairs: int = 400_000
+    """How many pairs' scores each stage keeps in memory."""
     _budgets: dict[str, Budget] = field(default_factory=dict, init=False, compare=False)
 
     def on_gpu(self) -> bool:

@@ -199,8 +199,9 @@ function standing(product, current, before) {
   const grade = product.mark ?? product.known;
   if (grade !== undefined) return chip("person", grade, queue.grades[grade]);
   if (product.suggestion === undefined || product === current) return; // Hidden while asked, so that it sways nobody.
+  const sure = product.confidence === undefined ? "" : percent(product.confidence);
   const changed = (before.get(product.row) ?? product.suggestion) !== product.suggestion ? ".changed" : "";
-  return chip(`suggested${changed}`, product.suggestion, `${queue.grades[product.suggestion]} ${percent(product.confidence)}`);
+  return chip(`suggested${changed}`, product.suggestion, `${queue.grades[product.suggestion]} ${sure}`);
 }
 
 // `before` has the suggestions that were on screen until now, so that those which changed can flash.
@@ -221,7 +222,7 @@ function showQuery(state, row = state.query?.next, before = new Map()) {
   Object.assign(keys, { ArrowDown: keys.j, ArrowUp: keys.k, Enter: query.next === null && nextQuery });
 
   const suggested = products.filter((product) => product.suggestion !== undefined).length;
-  const outlook = suggested && `About ${percent(query.accuracy)} of the ${count(suggested, "suggestion")} should be right.`;
+  const outlook = suggested && query.accuracy !== null && `About ${percent(query.accuracy)} of the ${count(suggested, "suggestion")} should be right.`;
   const hidden = query.second_opinion ? "You are the second rater, so other grades are hidden." : state.blind && "The model's grades are hidden.";
   const asked = current
     ? element("div.card.ask", {}, describe(current))
