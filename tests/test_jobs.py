@@ -163,14 +163,14 @@ def test_stages_take_turns_when_memory_is_short(fitted, monkeypatch):
     monkeypatch.setattr("autorel.stages.finetuned.free_memory", lambda: 0)
     annotator = Annotator.load(fitted, device="cpu")
     assert annotator.annotate(demo) == roomy
-    assert list(annotator._current()[0].scorers) == [1]
+    assert list(annotator.current().labeller.scorers) == [1]
 
 
 def test_a_stage_is_loaded_only_if_a_pair_reaches_it(workdir):
     easy = pq.read_table(workdir / "report/predictions.parquet").to_pandas().query("stage == 'minilm2'")
     annotator = Annotator.load(workdir, device="cpu")
     assert annotator.annotate(easy)["grade"].tolist() == easy["grade"].tolist()
-    assert list(annotator._current()[0].scorers) == [0]
+    assert list(annotator.current().labeller.scorers) == [0]
 
 
 def test_other_file_systems_globs_and_gzip(autorel, job, workdir):

@@ -48,7 +48,7 @@ def test_the_annotator_leaves_it_ungraded_and_the_rest_unchanged(fitted):
 
 def test_a_later_stage_that_can_read_it_answers(fitted):
     annotator = Annotator.load(fitted, device="cpu")
-    second = annotator._current()[0].scorer(1)
+    second = annotator.current().labeller.scorer(1)
     second.encoder._unknown = []  # It now takes any text as readable.
     (graded,) = annotator.annotate([THAI], ["Alder sofa"]).to_pylist()
     assert (graded["stage"], graded["grade"]) == (
