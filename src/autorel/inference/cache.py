@@ -5,13 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-CAPACITY = 400_000
-
 
 class Cache:
     """Holds up to ``capacity`` pairs, and forgets the one unused for longest."""
 
-    def __init__(self, grades: int, capacity: int = CAPACITY) -> None:
+    def __init__(self, grades: int, capacity: int) -> None:
         self.capacity = capacity
         self._slots: OrderedDict[bytes, int] = OrderedDict()
         self._values = np.empty((capacity, grades))

@@ -72,7 +72,9 @@ class Labeller:
         self.scorers: dict[int, Scorer] = {}
         self.cut = 0
         self._known_model, self._said_no_update = known_model or self.cascade.routing.known, False
-        self._caches = {stage: Cache(len(self.cascade.grades)) for stage in self.path}
+        self._caches = {
+            stage: Cache(len(self.cascade.grades), self.runtimes[stage].remembered_pairs) for stage in self.path
+        }
         self._balances: dict[bool, Balance] = {}
         self._lock = threading.RLock()
 
