@@ -1,6 +1,7 @@
 """What the CPU and GPU back ends share: batches by length, a pool of workers, and tokenising ahead of them."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -38,10 +39,16 @@ class Backend(Scorer):
         return UNREADABLE if self.encoder.encode(pair.queries, pair.products).unreadable[0] else super().failure(pair)
 
     def score(self, pairs: Pairs) -> np.ndarray:
-        logits = np.full((len(pairs), self.grades), np.nan)
+        return softmax(self.in_batches(pairs, self.logits, (self.grades,)))
+
+    def in_batches(
+        self, pairs: Pairs, compute: Callable[[Tokens, np.ndarray], np.ndarray], shape: tuple[int, ...]
+    ) -> np.ndarray:
+        """What ``compute`` gives for each pair, an array of this ``shape``; NaN for a pair that cannot be read."""
+        results = np.full((len(pairs), *shape), np.nan)
 
         def run(tokens: Tokens, rows: np.ndarray, offset: int) -> None:
-            logits[offset + rows] = self.logits(tokens, rows)
+            results[offset + rows] = compute(tokens, rows)
 
         products = pairs.products
         running: list = []
@@ -62,4 +69,4 @@ class Backend(Scorer):
         finally:
             for future in running:
                 future.cancel()
-        return softmax(logits)
+        return results

@@ -23,7 +23,7 @@ def usable_cores() -> int:
     return cpu_count()
 
 
-def open_session(graph: Path, threads: int = 1) -> onnxruntime.InferenceSession:
+def open_session(graph: Path | bytes, threads: int = 1) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     # The graphs are already fused as wanted, and the optimiser's SkipLayerNormalization is eight times slower.
@@ -33,6 +33,8 @@ def open_session(graph: Path, threads: int = 1) -> onnxruntime.InferenceSession:
     try:
         return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # ONNX Runtime's errors share no other base.
+        if isinstance(graph, bytes):
+            raise
         raise damaged(graph.parent, str(error).splitlines()[0]) from error
 
 
@@ -42,8 +44,9 @@ def feed(session: onnxruntime.InferenceSession, tokens: Tokens, rows: np.ndarray
 
 
 class OnnxBackend(Backend):
-    def __init__(self, folder: Path, encoder: PairEncoder, grades: int, workers: int | None = None) -> None:
-        self.session = open_session(folder / GRAPH)
+    def __init__(self, path: Path, encoder: PairEncoder, grades: int, workers: int | None = None) -> None:
+        """``path`` is a graph, or the folder of an export."""
+        self.session = open_session(path if path.suffix == ".onnx" else path / GRAPH)
         width = int(self.session.get_modelmeta().custom_metadata_map["width"])
         budget = max(MIN_TOKENS, CACHED_VALUES // width)
         super().__init__(encoder, grades, workers or usable_cores(), budget, pad=False)

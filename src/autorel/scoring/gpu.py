@@ -1,6 +1,6 @@
 """The GPU back end: torch, one worker a device, and padded batches within a budget of tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from autorel.data.pairs import Pairs
 from autorel.errors import AutorelError
 from autorel.models.encoding import PairEncoder, Tokens
 from autorel.models.pretrained import (
@@ -26,6 +25,9 @@ BATCH_VALUES = 2**25
 """About how many hidden values a batch holds."""
 WORKING_MEMORY = 2**31
 PRECISIONS = {"bf16": torch.bfloat16, "bf16-unmerged": torch.bfloat16, "float32": torch.float32}
+
+Forward = Callable[[Any, dict[str, torch.Tensor], np.ndarray], np.ndarray]
+"""Gives the logits from a replica of the model, its inputs, and their indices in the whole batch."""
 
 
 def visible_gpus() -> list[torch.device]:
@@ -53,27 +55,33 @@ class TorchBackend(Backend):
         budget = BATCH_VALUES // self.config.get_text_config().hidden_size if devices[0].type == "cuda" else 1024
         super().__init__(encoder, grades, len(devices), budget, pad=True)
 
-    def score(self, pairs: Pairs) -> np.ndarray:
+    def in_batches(self, *arguments: Any, **keywords: Any) -> np.ndarray:
         with ready_kernels():
-            return super().score(pairs)
+            return super().in_batches(*arguments, **keywords)
 
     def logits(self, tokens: Tokens, rows: np.ndarray) -> np.ndarray:
-        size = len(rows) * int(tokens.lengths[rows].max())
-        if size <= self.budget or len(rows) == 1:
+        def forward(replica: Any, inputs: dict[str, torch.Tensor], _: np.ndarray) -> np.ndarray:
+            return replica(**inputs).logits.float().cpu().numpy()
+
+        return self.within_memory(forward, tokens, rows, np.arange(len(rows)))
+
+    def within_memory(self, forward: Forward, tokens: Tokens, rows: np.ndarray, part: np.ndarray) -> np.ndarray:
+        """The logits of ``rows[part]``. A batch that runs out of memory is halved, and so are later ones."""
+        size = len(part) * int(tokens.lengths[rows[part]].max())
+        if size <= self.budget or len(part) == 1:
             try:
-                return self._forward(tokens, rows)
+                return self._forward(forward, tokens, rows, part)
             except torch.OutOfMemoryError as error:
-                if len(rows) == 1:
+                if len(part) == 1:
                     raise AutorelError("The GPU has no room for even one pair. Free some of its memory.") from error
                 self.budget = min(self.budget, size // 2)
-        return np.concatenate([self.logits(tokens, half) for half in np.array_split(rows, 2)])
+        return np.concatenate([self.within_memory(forward, tokens, rows, half) for half in np.array_split(part, 2)])
 
-    def _forward(self, tokens: Tokens, rows: np.ndarray) -> np.ndarray:
-        inputs = model_inputs(self.config, tokens.batch(rows, self.config.pad_token_id))
+    def _forward(self, forward: Forward, tokens: Tokens, rows: np.ndarray, part: np.ndarray) -> np.ndarray:
+        inputs = model_inputs(self.config, tokens.batch(rows[part], self.config.pad_token_id))
         replica = self._idle.get()
         try:
             with torch.inference_mode():
-                logits = replica(**{name: value.to(replica.device) for name, value in inputs.items()}).logits
-                return logits.float().cpu().numpy()
+                return forward(replica, {name: value.to(replica.device) for name, value in inputs.items()}, part)
         finally:
             self._idle.put(replica)

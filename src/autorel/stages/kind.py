@@ -12,6 +12,7 @@ import msgspec
 
 from autorel.data.grades import Scale
 from autorel.data.labels import Labelled
+from autorel.data.pairs import Pairs
 from autorel.scoring.scorer import Scorer
 from autorel.store import documents
 from autorel.store.registry import class_name, find_class
@@ -22,7 +23,7 @@ from autorel.training.rows import TrainingRows
 if TYPE_CHECKING:
     from autorel.stages.runtime import Runtime
 
-BUILT_IN = {"trained": "autorel.stages.finetuned.FineTunedStage", "prompted": "autorel.stages.prompted.PromptedStage"}
+BUILT_IN = {"trained": "autorel.stages.finetuned.FineTunedStage", "early_exit": "autorel.stages.early_exit.EarlyExitStage", "prompted": "autorel.stages.prompted.PromptedStage"}
 """The built-in classes by their ``kind`` in ``stage.json``. Any other kind is stored as its class's full name."""
 OWN_PRECISION = "own"
 
@@ -33,6 +34,7 @@ class StageRequest:
 
     ``origin`` has the arguments that ask for it again, and ``watch`` receives training curves. With a teacher,
     ``teaching`` identifies it and its unlabelled files, and ``teach`` gives the rows it graded and its stages.
+    A stage that is built on another gets that as ``base``, and from ``unlabelled`` any pairs that the user gave.
     """
 
     labelled: Labelled
@@ -42,6 +44,8 @@ class StageRequest:
     teaching: list[str] | None = None
     teach: Callable[[], tuple[TrainingRows, list[Stage]]] | None = None
     watch: Callable[[dict[str, float]], None] | None = None
+    base: Stage | None = None
+    unlabelled: Callable[[Sequence[str]], Pairs] | None = None
 
 
 class StageKind(ABC):
@@ -67,6 +71,11 @@ class StageKind(ABC):
     def reads(self) -> Sequence[str]:
         """The fields that it reads besides the query and title: ``query_id``, ``product_id`` or any column."""
         return ()
+
+    @property
+    def built_on(self) -> str | None:
+        """The name of a stage that must be made first, because this one is made from it."""
+        return None
 
     @property
     def paid(self) -> bool:
