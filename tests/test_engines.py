@@ -137,10 +137,10 @@ def test_the_torch_engine_shares_work_and_survives_running_out_of_memory(tiny, t
     alone = np.vstack([backend.score(Pairs([query], [title])) for query, title in zip(*PAIRS, strict=True)])
     forward = backend._forward
 
-    def cramped(tokens, rows):
-        if len(rows) > 5:
+    def cramped(compute, tokens, rows, part):
+        if len(part) > 5:
             raise torch.OutOfMemoryError
-        return forward(tokens, rows)
+        return forward(compute, tokens, rows, part)
 
     monkeypatch.setattr(backend, "_forward", cramped)
     monkeypatch.setattr("autorel.scoring.backend.SLAB", 100)

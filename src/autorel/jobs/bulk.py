@@ -19,6 +19,7 @@ from autorel.inference.answers import count_failed
 from autorel.inference.known_files import KnownFiles, UnusedGrades
 from autorel.inference.labeller import Labeller
 from autorel.inference.outputs import Output
+from autorel.jobs.agreement import sampled_share
 from autorel.jobs.chunks import Chunks
 from autorel.jobs.folder import JobFolder, Manifest
 from autorel.jobs.stats import JobStats
@@ -72,7 +73,8 @@ def run_job(job: JobSpec, labeller: Labeller, restart: bool, scheduler: Schedule
             if known and not manifest.informs:
                 known = job.known.read(labeller.cascade.scale, informs=False)
             labeller.known_model(known)  # Earlier runs may have answered every chunk, and the output needs it too.
-            stats = _answer(Chunks(folder, job.columns, known), manifest.chunks, labeller, scheduler, job.answers)
+            chunks = Chunks(folder, job.columns, known, sampled_share(sum(manifest.chunks)))
+            stats = _answer(chunks, manifest.chunks, labeller, scheduler, job.answers)
             _write(job, folder, len(manifest.chunks), labeller, reasons=bool(stats.reasons))
             if not stats.failed:
                 folder.clear()

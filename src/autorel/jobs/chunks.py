@@ -10,6 +10,7 @@ from autorel.data.pairs import Pairs
 from autorel.inference.answers import UniquePairs, count_failed
 from autorel.inference.known import Known
 from autorel.inference.labeller import Labeller, Routed, Scored
+from autorel.jobs import agreement
 from autorel.jobs.folder import JobFolder
 from autorel.tables.columns import Columns
 
@@ -22,6 +23,8 @@ class Chunks:
     folder: JobFolder
     columns: Columns
     known: Known
+    checked: float = 0.0
+    """The share of the pairs on which early exits are compared with the whole model."""
 
     def route(
         self,
@@ -61,7 +64,8 @@ class Chunks:
         unique, routed = self.route(chunk, labeller, scored_elsewhere=scored_elsewhere, watch=watch)
         answers = unique.answers(routed, labeller.cascade)
         plain = unique.pairs.take(np.flatnonzero(~routed.routing.informed))
-        answers = answers.replace_schema_metadata({"queries": str(len(set(plain.queries)))})
+        checked = agreement.check(labeller, unique.pairs, self.checked)
+        answers = answers.replace_schema_metadata({"queries": str(len(set(plain.queries))), "agreement": checked})
         if count_failed(answers):  # Its scores stay, so that the next run asks only for the missing rows.
             self.folder.write("answers", chunk, answers)
         else:

@@ -12,6 +12,7 @@ from autorel.data.ratings import HUMAN
 from autorel.inference.answers import count_failed
 from autorel.inference.labeller import Labeller
 from autorel.inference.outputs import Output
+from autorel.jobs.agreement import Agreement
 from autorel.scoring.scorer import UNREADABLE
 
 DRIFT_ROWS = 200
@@ -37,6 +38,7 @@ class JobStats:
         self.labeller, self.cascade, self.output, self.began = labeller, labeller.cascade, output, time.monotonic()
         self.min_confidence = output.min_confidence
         self.rows = self.earlier = self.failed = self.unsure = self.informed = self.queries = 0
+        self.agreement = Agreement()
         self.stages: Counter[str] = Counter()
         self.reasons: Counter[str] = Counter()
         self.profile: dict[str, Counter] = {name: Counter() for name in ("grades", "confidences", "stages")}
@@ -46,6 +48,7 @@ class JobStats:
         self.earlier += earlier * len(answers)
         self.failed += count_failed(answers)
         self.queries += int(answers.schema.metadata[b"queries"])
+        self.agreement.add(answers.schema.metadata.get(b"agreement", b"[]"))
         self.stages += _counted(answers["stage"])
         self.reasons += _counted(answers["reason"])
         own = answers.filter(pc.not_equal(answers["stage"], HUMAN))
@@ -80,7 +83,7 @@ class JobStats:
             )
         if self.profile["grades"].total() >= DRIFT_ROWS:
             lines.append(self._drift(output, labeller))
-        return "\n".join(lines)
+        return "\n".join([*lines, *self.agreement.summary(self.cascade)])
 
     def _drift(self, output: str, labeller: Labeller) -> str:
         rows = labeller.workdir.held_out(self.cascade).of_split("calibration").sample(REFERENCE_ROWS)

@@ -12,6 +12,7 @@ from autorel.errors import AutorelError
 from autorel.pipeline import lineup
 from autorel.pipeline.command import Result, command
 from autorel.pipeline.dataset import Dataset
+from autorel.pipeline.early_exit import WHOLE, tune_exits
 from autorel.pipeline.presets import preset
 from autorel.pipeline.project import ROUTING_FIELDS, Project
 from autorel.pipeline.tracking import Tracker, tracking
@@ -73,6 +74,11 @@ class RoutingSpec:
         if settings.target.get("cost") is not None:
             settings.refuse(["target.confidence"], "with target.cost, which is always a point estimate")
 
+    def suits_exits(self, project: Project[RoutingSettings]) -> bool:
+        """Whether these settings leave the margin of early exits to be tuned."""
+        state, free = project.state, self.router == "fused" and not isinstance(self.search, Fixed)
+        return free and state.target.cost is None and not state.costs
+
     def build(self, project: Project[RoutingSettings], dataset: Dataset | None, tracker: Tracker) -> Result:
         """Tune a cascade on the dataset's stages, or else on the score table, and put it in use."""
         if dataset and not len(dataset.labelled.table):
@@ -86,8 +92,17 @@ class RoutingSpec:
             require_enough(rows.table["query"].to_pylist(), np.full(len(rows), CALIBRATION), [CALIBRATION])
             sample = sample_of(rows, stages.members)
             say(f"Tuning on {len(rows):,} calibration rows" + ("." if fixed else f", for {target}."))
-            tuner = self._tuner(sample)
-            tuned, alone = tuner.tune(target), tuner.fits["single"].combiner
+            if (
+                dataset
+                and self.suits_exits(project)
+                and (early := tune_exits(project, dataset.labelled, stages, self.calibrator))
+            ):
+                stages, tuned, exits, best = early.stages, early.tuned, early.exits, WHOLE
+                rows, alone = stages.scores.of_split("calibration"), tuned.policy.combiner
+                sample = sample_of(rows, stages.members)
+            else:
+                tuner, exits = self._tuner(sample), None
+                tuned, alone, best = tuner.tune(target), tuner.fits["single"].combiner, tuner.best_stage
             if not project.settings.force:
                 tuned.skill.require()
             if self.router != "paper":
@@ -110,7 +125,8 @@ class RoutingSpec:
                 reach=[float(state.reached(stage).mean()) for stage in sample.stages],
                 presets=project.state.presets,
                 alone=alone if isinstance(alone, Remapped) else None,
-                best_stage=stages.members[tuner.best_stage].name,
+                best_stage=stages.members[best].name,
+                early_exits=exits,
                 folds=tune_folds(sample, self._tuner, target) if pooled else [],
             )
             project.out.install_cascade(cascade)

@@ -1,6 +1,6 @@
 """A teacher's calibrated probabilities on unlabelled pairs, for ``train teacher=…``."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -63,15 +63,18 @@ def teach(
     return TrainingRows(table, kept, targets[kept].astype(np.float32)), teachers
 
 
-def _read_unlabelled(unlabelled: str | list[str], project: Project, labelled: Labelled, fields: list[str]) -> Pairs:
+def read_pairs(unlabelled: str | list[str], project: Project, fields: Sequence[str]) -> Pairs:
     state, lookups = project.state, project.lookups(fields)
     table = read_table(unlabelled, lookups.needs(state.columns, "query", "title"), state.encoding)
-    table = lookups.join(table, "unlabelled=")
-    pairs = Pairs.read(table, state.columns, fields)
+    return Pairs.read(lookups.join(table, "unlabelled="), state.columns, fields)
+
+
+def _read_unlabelled(unlabelled: str | list[str], project: Project, labelled: Labelled, fields: list[str]) -> Pairs:
+    pairs = read_pairs(unlabelled, project, fields)
     rows = {pair[:2]: row for row, pair in enumerate(pairs)}
     queries, titles = distillation_pairs(list(pairs.queries), list(pairs.titles), labelled)
     kept = [rows[pair] for pair in zip(queries, titles, strict=True)]
-    say(f"{len(kept):,} of the {len(table):,} unlabelled pairs can teach; the rest repeat or have held-out queries.")
+    say(f"{len(kept):,} of the {len(pairs):,} unlabelled pairs can teach; the rest repeat or have held-out queries.")
     if not kept:
         raise AutorelError("No unlabelled pair is left to learn from. Give pairs that are not among the labelled ones.")
     return pairs.take(kept)

@@ -12,14 +12,20 @@ from autorel.pipeline.presets import options, preset
 from autorel.pipeline.project import Project
 from autorel.pipeline.stage_spec import StageSpec
 from autorel.pipeline.tracking import tracking
+from autorel.routing.exit_margin import can_certify
 from autorel.routing.search import Fixed
 from autorel.settings.base import flatten, within
 from autorel.settings.project import FitSettings
 from autorel.settings.values import as_typed
+from autorel.stages.early_exit import layers_of
 from autorel.stages.kind import fields_read
+from autorel.tables.text import query_groups
 from autorel.training.upkeep import ORIGIN_KEYS, stored_keys, teachers_first
 
-DEFAULT_STAGES = ["minilm2", "minilm"]
+DEFAULT_STAGES = ["minilm_early", "minilm"]
+SEPARATE_STAGES = ["minilm2", "minilm"]
+"""The default for the paper's router, fixed thresholds, given costs or a cost target, which tune no early exits."""
+MIN_LAYERS_FOR_EXITS = 4
 
 
 @command(FitSettings)
@@ -38,7 +44,9 @@ def fit(settings: FitSettings) -> Result:
     settings.refuse(["trainer.num_nodes"], "in fit; it belongs to train")
     project = Project(settings)
     project.leave_scores()
-    routing, specs = RoutingSpec(project), {spec.name: spec for spec in _stage_specs(project)}
+    routing = RoutingSpec(project)
+    default = _default_stages(project, routing)
+    specs = {spec.name: spec for spec in _stage_specs(project, default)}
     if project.state.stages or settings.given.get("stage"):
         project.state.stages = list(specs)
     if project.state.stages or not project.stage_names():  # Fail before training, not after.
@@ -50,8 +58,14 @@ def fit(settings: FitSettings) -> Result:
     dataset = Dataset(project, fields_read(kinds), trains=any(kind.trains for kind in kinds))
     complete_students(project.home)
     with tracking(settings, project.home) as tracker:
-        for name in teachers_first(list(specs), {name: project.stage(name).info for name in project.stage_names()}):
-            specs.pop(name).update(project, dataset, tracker, waiting=specs)
+        bases = {name: spec.kind.built_on for name, spec in specs.items()}
+        infos = {name: project.stage(name).info for name in project.stage_names()}
+        for name in teachers_first(list(specs), infos, bases):
+            spec, base = specs.pop(name), bases[name]
+            if default and base and name not in infos and (why := _why_no_exits(project, dataset, base)):
+                say(f"{base} gets no early exits: {why}.")
+            else:
+                spec.update(project, dataset, tracker, waiting=specs)
         tuned = routing.build(project, dataset, tracker)
         if settings.trial:  # A trial is ranked without the test rows.
             return tuned
@@ -59,12 +73,34 @@ def fit(settings: FitSettings) -> Result:
         return report_on(project.out, tracker)
 
 
-def _stage_specs(project: Project[FitSettings]) -> list[StageSpec]:
+def _default_stages(project: Project[FitSettings], routing: RoutingSpec) -> list[str]:
+    """The line-up if the user has chosen none, and no earlier command has made another."""
+    settings, names = project.settings, project.stage_names()
+    default = DEFAULT_STAGES if routing.suits_exits(project) and not settings.costs else SEPARATE_STAGES
+    if settings.given.get("stage") or project.state.stages:
+        return []
+    unfinished = default == DEFAULT_STAGES and {*names} <= {*default} and not project.home.has_cascade()
+    return default if unfinished or not names else []
+
+
+def _why_no_exits(project: Project[FitSettings], dataset: Dataset, name: str) -> str | None:
+    """Why teaching exits to a stage would be a waste of time."""
+    groups = query_groups(dataset.labelled.rows("calibration")["query"].to_pylist())
+    if layers_of(project.stage(name)) < MIN_LAYERS_FOR_EXITS:
+        return f"they pay only in a BERT or RoBERTa of {MIN_LAYERS_FOR_EXITS} layers or more, without LoRA"
+    if not can_certify(groups, project.state.target):
+        return f"{len(groups):,} calibration rows are too few to certify them"
+    if project.runtime.on_gpu():
+        return f"they are meant for CPUs. To add them: stages={as_typed(DEFAULT_STAGES)}"
+    return None
+
+
+def _stage_specs(project: Project[FitSettings], default: list[str]) -> list[StageSpec]:
     """A stage that exists keeps the settings that it was trained with, unless this command replaces them."""
     given = project.settings.given
     if given.get("stage") and given.get("stages"):
         raise AutorelError("Give either stage= or stages=[…], not both.")
-    names = [given["stage"]] if given.get("stage") else project.state.stages or project.stage_names() or DEFAULT_STAGES
+    names = [given["stage"]] if given.get("stage") else project.state.stages or default or project.stage_names()
     if "stage.name" in given and len(names) > 1:
         raise AutorelError("stage.name would give every stage one name. Use it with autorel train.")
     shared = {key: value for key, value in given.items() if within(key, (*ORIGIN_KEYS, "trainer")) and key != "stage"}

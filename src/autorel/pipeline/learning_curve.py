@@ -24,7 +24,7 @@ POOLED_TRAIN_SHARE = 0.7
 def learning_curve(workdir: Workdir, shares: list[float]) -> dict[str, Any]:
     """Accuracy on the calibration rows against the number of training pairs, for the cheapest trained stage."""
     stages = map(workdir.stage_of, sorted(workdir.cascade().stages, key=lambda ref: ref.cost))
-    stage = next((stage for stage in stages if kind_of(stage).trains), None)
+    stage = next((stage for stage in stages if kind_of(stage).trains and not kind_of(stage).built_on), None)
     if stage is None:
         raise AutorelError("learning_curve needs a fine-tuned stage in the cascade.")
     given = {key: value for key, value in stored_keys(stage).items() if key not in ("teacher", "unlabelled")}
@@ -37,13 +37,17 @@ def learning_curve(workdir: Workdir, shares: list[float]) -> dict[str, Any]:
     rows = whole.rows("calibration", "test")
     calibration = rows["split"].to_numpy() == "calibration"
     groups, points, outcomes = query_groups(rows["query"].to_pylist())[calibration], [], []
-    digests = spec.kind.digests(spec.request(whole), stage)
+    digests = spec.kind.digests(spec.request(project, whole), stage)
     for share in [*sorted(shares), 1.0]:
         kept = sample_queries(whole.table["query"].to_pylist(), share) | (whole.table["split"].to_numpy() != "train")
         part, folder = Labelled(whole.table.filter(kept), whole.scale), workdir.training(f"{spec.name}-curve")
         if len(set(part.rows("train")["query"].to_pylist())) < 2:
             raise AutorelError(f"learning_curve: a share of {share:g} leaves too few training queries.")
-        made = stage if share == 1 and stage.info.inputs in digests else spec.kind.make(folder, spec.request(part))
+        made = (
+            stage
+            if share == 1 and stage.info.inputs in digests
+            else spec.kind.make(folder, spec.request(project, part))
+        )
         assert made
         probabilities, _ = score_held_out(made, part, project.runtime)
         shutil.rmtree(folder, ignore_errors=True)

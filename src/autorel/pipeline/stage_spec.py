@@ -10,7 +10,7 @@ from autorel.console import say
 from autorel.data.labels import Labelled
 from autorel.errors import AutorelError
 from autorel.pipeline.dataset import Dataset
-from autorel.pipeline.distillation import teach
+from autorel.pipeline.distillation import read_pairs, teach
 from autorel.pipeline.presets import experiment_keys, preset
 from autorel.pipeline.project import DATA_FIELDS, Project, absolute
 from autorel.pipeline.tracking import Tracker
@@ -40,7 +40,9 @@ class StageSpec:
         check_stage_name(self.name)
         settings.refuse(*self.kind.unused_keys())
         self.refuse_untrained("teacher", "unlabelled")
-        if bool(settings.teacher) != bool(unlabelled):
+        if base := self.kind.built_on:
+            settings.refuse(["teacher"], f"on a stage that is made from {base}; stage.teacher names another")
+        elif bool(settings.teacher) != bool(unlabelled):
             raise AutorelError("teacher= and unlabelled= go together, as in teacher=cascade unlabelled=pairs.parquet.")
 
     @classmethod
@@ -50,10 +52,15 @@ class StageSpec:
     def refuse_untrained(self, *keys: str) -> None:
         self.settings.refuse([] if self.kind.trains else keys, "on a stage that is not trained")
 
-    def request(self, labelled: Labelled) -> StageRequest:
-        teacher = self.settings.teacher
-        teaching = [teacher, *(file.digest() for file in find_files(self.unlabelled))] if teacher else None
-        return StageRequest(labelled.for_training(), self.hardware, self.settings.seed % 2**32, self.origin(), teaching)
+    def request(self, project: Project, labelled: Labelled) -> StageRequest:
+        request = StageRequest(labelled.for_training(), self.hardware, self.settings.seed % 2**32, self.origin())
+        if base := self.kind.built_on:
+            request = replace(request, base=project.stage(base))
+        if self.unlabelled:
+            files = [file.digest() for file in find_files(self.unlabelled)]
+            read = partial(read_pairs, self.unlabelled, project)
+            request = replace(request, teaching=[self.settings.teacher or base, *files], unlabelled=read)
+        return request
 
     def origin(self) -> list[str]:
         """The arguments with which ``fit`` asks for this stage again."""
@@ -71,7 +78,7 @@ class StageSpec:
         if self.name not in infos:
             self.make(project, dataset, tracker)
             return
-        stage, request = project.stage(self.name), self.request(dataset.labelled)
+        stage, request = project.stage(self.name), self.request(project, dataset.labelled)
         teachers = upkeep.retrained_teachers(self.name, infos)
         if reason := self.kind.why_stale(stage, request) or (teachers and f"its teacher {teachers[0]} has changed"):
             say(f"{self.name} is out of date: {reason}.")
@@ -106,7 +113,7 @@ class StageSpec:
                 folder /= "export"  # An unfinished training run may lie beside it.
                 made = upkeep.copy_unexported(project.stage(self.name), copied, folder / "stage")
             else:
-                request = replace(self.request(labelled), watch=tracker.curves(self.name))
+                request = replace(self.request(project, labelled), watch=tracker.curves(self.name))
                 if self.settings.teacher and self.unlabelled:
                     arguments = (self.settings.teacher, self.unlabelled, project, labelled, self.name, waiting)
                     request = replace(request, teach=partial(teach, *arguments))

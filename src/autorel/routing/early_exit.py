@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from autorel.routing.combiners import Combiner, Remapped
 from autorel.routing.logistic import softmax
 
 DEFAULT_MARGIN = 3.0
@@ -24,6 +25,13 @@ class ExitRule:
 
     margin: float = DEFAULT_MARGIN
     grades: Callable[[np.ndarray], np.ndarray] = lambda probabilities: probabilities.argmax(1)
+
+    @classmethod
+    def serving(cls, combiner: Combiner, stage: int, margin: float = DEFAULT_MARGIN) -> "ExitRule":
+        """The rule for the grades that a combiner gives this stage."""
+        if isinstance(combiner, Remapped) and stage in combiner.regraded:
+            return cls(margin, lambda probabilities: combiner.predict((stage,), [probabilities]).grade)
+        return cls(margin)
 
     def leaves(self, outputs: np.ndarray) -> np.ndarray:
         """Which pairs leave, given one exit's (pairs, grades + 1) outputs."""

@@ -23,8 +23,7 @@ from autorel.data.splits import CALIBRATION, TRAIN
 from autorel.errors import AutorelError, require
 from autorel.models.encoding import PairEncoder
 from autorel.models.memory import free_memory
-from autorel.scoring.cpu import GRAPH
-from autorel.scoring.exits import ExitBackend, OnnxExitBackend, part_path
+from autorel.scoring.exits import ExitBackend, part_path
 from autorel.stages.finetuned import FineTunedStage
 from autorel.stages.kind import StageKind, StageRequest, digest, kind_of
 from autorel.stages.runtime import Runtime
@@ -107,6 +106,7 @@ class EarlyExitStage(StageKind):
     def make(self, folder: Path, request: StageRequest) -> Stage | None:
         require("torch", "train", "Training")
         from autorel.models.exits import save_exits
+        from autorel.scoring.cpu import GRAPH
         from autorel.training.exits import BATCH_SIZE, teach_exits, tokenise
 
         teacher, labelled = request.base, request.labelled
@@ -133,7 +133,9 @@ class EarlyExitStage(StageKind):
         count = self.pairs or PAIRS_FOR_EACH_LABEL * len(train) + len(real)
         count = min(count, (request.hardware.max_steps or count) * BATCH_SIZE)
         # The teacher has memorised its own training pairs, so they are only a small part of the lesson.
-        stream = chain(real, Random(0).sample(sources, min(len(own), count // 10)), made_up_pairs(sources, request.seed))
+        stream = chain(
+            real, Random(0).sample(sources, min(len(own), count // 10)), made_up_pairs(sources, request.seed)
+        )
         tokens = tokenise(stream, _encoder(made), count, np.inf if self.pairs else MAX_TOKENS)
 
         say(f"Teaching {self.name} on {len(tokens):,} pairs, of which {min(len(real), len(tokens)):,} are yours.")
@@ -181,6 +183,7 @@ class EarlyExitStage(StageKind):
         stage.check_model()
         require("torch", "train", f"Exporting {self.name} for this machine, which is done once,")
         from autorel.models.exits import load_exits
+        from autorel.scoring.cpu import GRAPH
         from autorel.scoring.exit_export import save_parts
 
         base, whole = runtime.prepare(_base(stage)), _base(stage).engine_folder("onnx")
@@ -209,6 +212,8 @@ class EarlyExitStage(StageKind):
 
             model, devices = _base(stage).model, visible_gpus()[: runtime.workers]
             return TorchExitBackend(model, _exits(stage), self.depths, encoder, grades, serving.precision, devices)
+        from autorel.scoring.cpu_exits import OnnxExitBackend
+
         return OnnxExitBackend(stage.engine_folder("onnx"), len(self.depths), encoder, grades, runtime.workers)
 
     def unseen_pairs(self, stage: Stage, labelled: Labelled) -> Pairs:
@@ -220,6 +225,8 @@ class EarlyExitStage(StageKind):
 
     def outputs(self, stage: Stage, runtime: Runtime, pairs: Pairs, purpose: str) -> np.ndarray:
         """`ExitBackend.outputs`, kept under the name ``purpose`` so that tuning again scores nothing."""
+        if not len(pairs):
+            return np.zeros((len(self.depths) + 1, 0, len(stage.scale) + 1))
         serving = self.prepare(stage, runtime)
         path = stage.engine_folder(serving.engine) / f"{purpose}.parquet"
         key = {b"pairs": digest(serving.precision, pairs.queries, pairs.products).encode()}

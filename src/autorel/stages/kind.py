@@ -23,7 +23,11 @@ from autorel.training.rows import TrainingRows
 if TYPE_CHECKING:
     from autorel.stages.runtime import Runtime
 
-BUILT_IN = {"trained": "autorel.stages.finetuned.FineTunedStage", "early_exit": "autorel.stages.early_exit.EarlyExitStage", "prompted": "autorel.stages.prompted.PromptedStage"}
+BUILT_IN = {
+    "trained": "autorel.stages.finetuned.FineTunedStage",
+    "early_exit": "autorel.stages.early_exit.EarlyExitStage",
+    "prompted": "autorel.stages.prompted.PromptedStage",
+}
 """The built-in classes by their ``kind`` in ``stage.json``. Any other kind is stored as its class's full name."""
 OWN_PRECISION = "own"
 

@@ -40,6 +40,24 @@ class StageRef(msgspec.Struct):
     conversion: Conversion | None = None
 
 
+class EarlyExits(msgspec.Struct):
+    """How the first of two stages, which is the second with early exits, was certified on the calibration rows.
+
+    ``shares`` of the pairs were answered after ``depths`` layers, and the share ``differing`` got another grade.
+    ``drop`` is the upper confidence bound on the loss of accuracy, if the target was a drop.
+    """
+
+    margin: float
+    depths: list[int]
+    shares: list[float]
+    differing: float
+    drop: float | None
+
+    def describe(self, shares: list[float]) -> str:
+        early = [f"layer {depth} answers {share:.0%}" for depth, share in zip(self.depths, shares, strict=True)]
+        return f"Of the pairs, {', '.join(early[:-1])}, and the whole model {shares[-1]:.0%}."
+
+
 def sample_of(rows: Scores, stages: list[StageRef]) -> Sample:
     """Held-out rows of a line-up, as routing takes them."""
     costs = np.array([stage.cost for stage in stages])
@@ -75,6 +93,7 @@ class Cascade(Document):
     best_stage: str | None = None
     folds: list[Fold] = []
     checked: bool = True
+    early_exits: EarlyExits | None = None
 
     @property
     def scale(self) -> Scale:
@@ -96,10 +115,10 @@ class Cascade(Document):
         new field a default that keeps the old behaviour, and never give one to an existing field.
         """
         stages = [(stage.name, stage.fingerprint, stage.precision) for stage in self.stages]
-        conversions = [stage.conversion for stage in self.stages if stage.conversion] + ["unchecked"] * (
-            not self.checked
-        )
-        return hashlib.sha256(documents.encode([self.grades, stages, self.routing, *conversions])).hexdigest()[:16]
+        conversions = [stage.conversion for stage in self.stages if stage.conversion]
+        margin = [self.early_exits.margin] if self.early_exits else []
+        parts = [self.grades, stages, self.routing, *conversions, *margin, *([] if self.checked else ["unchecked"])]
+        return hashlib.sha256(documents.encode(parts)).hexdigest()[:16]
 
     @property
     def time_shares(self) -> list[float]:
@@ -109,6 +128,8 @@ class Cascade(Document):
 
     @property
     def description(self) -> str:
+        if self.early_exits:
+            return f"{self.names[0]}, which is {self.names[1]} with early exits"
         path = " → ".join(self.names[stage] for stage in self.routing.rule.path)
         return path + {"single": " alone", "paper": ", by the paper's recipe", "fused": ", fused"}[self.kind]
 

@@ -56,11 +56,18 @@ def all_teachers(name: str, infos: Mapping[str, StageInfo]) -> set[str]:
     return found
 
 
-def teachers_first(names: list[str], infos: Mapping[str, StageInfo]) -> list[str]:
-    """Sort stages so that each comes after its teachers, by the number of their direct and indirect teachers."""
-    return sorted(
-        names, key=lambda name: (name in infos and bool(infos[name].teachers), len(all_teachers(name, infos) | {name}))
-    )
+def teachers_first(names: list[str], infos: Mapping[str, StageInfo], bases: Mapping[str, str | None] = {}) -> list[str]:
+    """Sort stages so that each comes after its teachers, by the number of their direct and indirect teachers.
+
+    ``bases`` names the stage that each is built on, if any.
+    """
+
+    def rank(name: str) -> tuple[bool, float]:
+        if (base := bases.get(name)) and not bases.get(base):
+            return True, rank(base)[1] + 0.5
+        return name in infos and bool(infos[name].teachers), len(all_teachers(name, infos) | {name})
+
+    return sorted(names, key=rank)
 
 
 def retrained_teachers(name: str, infos: Mapping[str, StageInfo]) -> list[str]:

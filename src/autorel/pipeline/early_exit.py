@@ -1,0 +1,134 @@
+"""Tuning a line-up of an encoder and its early-exit stage: the one thing to choose is how soon pairs may leave."""
+
+from dataclasses import dataclass, replace
+
+import msgspec
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from autorel.data.labels import Labelled
+from autorel.data.pairs import Pairs
+from autorel.data.scores import Scores, with_stage
+from autorel.pipeline.lineup import LineUp
+from autorel.pipeline.project import Project
+from autorel.routing.calibrators import Calibrator
+from autorel.routing.combiners import Combiner
+from autorel.routing.crossfit import Predictions
+from autorel.routing.early_exit import ExitRule
+from autorel.routing.exit_margin import Certificate, ExitSample, certify
+from autorel.routing.policy import Policy
+from autorel.routing.router import Thresholds
+from autorel.routing.search import Sweep
+from autorel.routing.skill import measure_skill
+from autorel.routing.target import Target
+from autorel.routing.tuning import Tuned, Tuner
+from autorel.stages.early_exit import EarlyExitStage
+from autorel.stages.kind import kind_of
+from autorel.store.cascades import EarlyExits, sample_of
+from autorel.store.stages import Stage
+from autorel.tables.text import query_groups
+
+EARLY, WHOLE = 0, 1
+"""The two stages' indices in the line-up."""
+MAX_WORK = 0.95
+"""Exits that leave more of the work than this are not worth a changed grade."""
+
+
+@dataclass(frozen=True)
+class TunedExits:
+    """``stages`` has the early-exit stage's scores and cost at the chosen margin. No ``exits`` means that none paid."""
+
+    stages: LineUp
+    tuned: Tuned
+    exits: EarlyExits | None
+
+
+def tune_exits(
+    project: Project, labelled: Labelled, stages: LineUp, calibrator: Calibrator | None
+) -> TunedExits | None:
+    """None for any other line-up, and for an accuracy target that is out of reach. Those are tuned as usual."""
+    members = sorted(stages.members, key=lambda ref: not kind_of(project.stage(ref.name)).built_on)
+    stage, target, names = project.stage(members[EARLY].name), project.state.target, [ref.name for ref in members]
+    kind = kind_of(stage)
+    if len(members) != 2 or not isinstance(kind, EarlyExitStage):
+        return None
+    if stage.info.teachers != {names[WHOLE]: project.stage(names[WHOLE]).info.version}:
+        return None
+
+    stages = replace(stages, members=members, scores=Scores(stages.scores.table, names, stages.scores.grades))
+    table, rows = stages.scores.table, stages.scores.of_split("calibration")
+    outputs = kind.outputs(stage, project.runtime, Pairs.stored(table, kind.reads), "held-out")
+    sample = sample_of(rows, members)
+    # Both stages get the whole model's calibration. Fitted apart, they would differ on pairs that took no exit.
+    sample = replace(sample, probabilities=sample.probabilities[[WHOLE, WHOLE]])
+    fits = Tuner(sample, "fused", calibrator, Sweep()).fits["single"]
+    with threadpool_limits(1):
+        folds = [(_rule(combiner), part) for combiner, part in fits.held_out.folds]
+        calibration = ExitSample(outputs[:, table["split"].to_numpy() == "calibration"], rows.groups, folds)
+        unseen = kind.unseen_pairs(stage, labelled)
+        unlabelled = _sample(kind.outputs(stage, project.runtime, unseen, "unseen"), unseen, fits.combiner)
+        certificate = certify(calibration, rows.labels, unlabelled, target)
+    if certificate is None and target.drop is None:
+        return None
+
+    served, taken = calibration.probabilities(certificate and certificate.margin)
+    exits, work = None, float(kind.work[taken].mean())
+    note = f"{names[EARLY]} is not used, as these calibration queries certify no margin that saves work."
+    if certificate and work <= MAX_WORK:
+        exits = EarlyExits(
+            margin=certificate.margin,
+            depths=[*kind.depths, kind.layers],
+            shares=(np.bincount(taken, minlength=len(kind.work)) / len(taken)).tolist(),
+            differing=float((calibration.grades(certificate.margin) != calibration.whole).mean()),
+            drop=None if target.drop is None else max(-certificate.low, 0.0),
+        )
+        held_out = ExitSample(outputs, stages.scores.groups, [(_rule(fits.combiner), np.arange(len(table)))])
+        stages = _at_margin(stages, held_out.probabilities(certificate.margin)[0], work)
+        sample = replace(sample, probabilities=np.stack([served, sample.probabilities[WHOLE]]))
+        note = _note(stages, stage, exits, certificate, target)
+    index = EARLY if exits else WHOLE
+    rule, predictions = Thresholds.alone(index), Predictions(sample, fits.held_out.folds)
+    accuracy = float((predictions.route(rule).grade == rows.labels).mean())
+    skill = measure_skill(predictions, rule, corrects_exits=False)
+    tuned = Tuned(Policy(fits.combiner, rule), "single", accuracy, stages.members[index].cost, [], skill, note)
+    return TunedExits(stages, tuned, exits)
+
+
+def _rule(combiner: Combiner) -> ExitRule:
+    return ExitRule.serving(combiner, EARLY)
+
+
+def _sample(outputs: np.ndarray, pairs: Pairs, combiner: Combiner) -> ExitSample | None:
+    read = np.flatnonzero(~np.isnan(outputs).any((0, 2)))
+    if len(set(queries := list(pairs.take(read).queries))) < 2:
+        return None
+    return ExitSample(outputs[:, read], query_groups(queries), [(_rule(combiner), np.arange(len(read)))])
+
+
+def _at_margin(stages: LineUp, probabilities: np.ndarray, work: float) -> LineUp:
+    """The early-exit stage's cost is its share of the whole model's work, which no noise in timing can change."""
+    (early, whole), scores = stages.members, stages.scores
+    speed = whole.pairs_per_second and whole.pairs_per_second / work
+    early = msgspec.structs.replace(early, cost=whole.cost * work, pairs_per_second=speed)
+    table = scores.table.drop_columns(
+        [name for name in scores.table.column_names if name.startswith(f"{early.name}.p")]
+    )
+    table = with_stage(table, early.name, probabilities)
+    return replace(stages, members=[early, whole], scores=Scores(table, scores.stages, scores.grades))
+
+
+def _note(stages: LineUp, stage: Stage, exits: EarlyExits, certificate: Certificate, target: Target) -> str:
+    early, whole = stages.members
+    lines = [
+        f"{exits.describe(exits.shares)} That is {early.cost / whole.cost:.0%} of the work of {whole.name}, "
+        f"and changes {exits.differing:.1%} of its grades."
+    ]
+    if exits.drop is not None and target.risk is not None:
+        basis = "by the labels" if certificate.by_labels else "by how rarely unlabelled pairs get another grade"
+        lines.append(
+            f"The drop in accuracy is at most {exits.drop:.4f}, with {target.confidence:.0%} confidence, {basis}."
+        )
+    if early.pairs_per_second and whole.pairs_per_second:
+        pairs = stage.info.training_seconds / (1 / whole.pairs_per_second - 1 / early.pairs_per_second)
+        lines.append(f"{early.name} repays its teaching after about {float(f'{pairs:.2g}'):,.0f} pairs.")
+    return "\n".join(lines)
