@@ -69,6 +69,7 @@ class Agreement:
         ]
         if low > 2 * exits.differing + (exits.drop or 0):
             lines.append(
-                f"That is clearly more, so the guarantee may not hold here. To use no exits: autorel cascade stages=[{whole}]"
+                "That is clearly more, so the guarantee may not hold here. "
+                f"To use no exits: autorel cascade stages=[{whole}]"
             )
         return lines

@@ -90,7 +90,7 @@ def tune_exits(
     rule, predictions = Thresholds.alone(index), Predictions(sample, fits.held_out.folds)
     accuracy = float((predictions.route(rule).grade == rows.labels).mean())
     skill = measure_skill(predictions, rule, corrects_exits=False)
-    tuned = Tuned(Policy(fits.combiner, rule), "single", accuracy, stages.members[index].cost, [], skill, note)
+    tuned = Tuned(Policy(fits.combiner, rule, {}), "single", accuracy, stages.members[index].cost, [], skill, note)
     return TunedExits(stages, tuned, exits)
 
 

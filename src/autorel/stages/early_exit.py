@@ -238,7 +238,7 @@ class EarlyExitStage(StageKind):
 
 def _divide(pairs: Pairs, labelled: Labelled, teacher: Stage, seed: int) -> tuple[list[Any], Pairs]:
     """The user's pairs that can teach, in random order, and those that are kept to certify the exits."""
-    pairs = pairs.take([row for row in {pair[:2]: row for row, pair in enumerate(pairs) if all(pair[:2])}.values()])
+    pairs = pairs.take(list({pair[:2]: row for row, pair in enumerate(pairs) if all(pair[:2])}.values()))
     splits, hashes = labelled.splits_of(list(pairs.queries)), query_hashes(list(pairs.queries))
     teaching = pairs.take(np.random.default_rng(seed).permutation(np.flatnonzero(splits == TRAIN))[:MAX_SOURCE_PAIRS])
     unseen = np.flatnonzero((splits == CALIBRATION) & ~np.isin(hashes, teacher.trained_queries()))
