@@ -56,6 +56,7 @@ class Evaluation:
         others = [self.test[self._numbers != number] for number in range(len(self.cascade.folds))]
         self._tuned_on = others or [self.calibration]
         self.state = self._route([fold.routing for fold in self._folds])
+        self.cascade.credit_whole_model(self.state, self.test.probabilities)
         self.right = self.state.grade == self.test.labels
         self.answered_by = self.cascade.answered_by(self.state)
 

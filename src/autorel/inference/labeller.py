@@ -19,7 +19,7 @@ from autorel.errors import AutorelError
 from autorel.inference.cache import Cache
 from autorel.inference.known import NO_GRADES, Known
 from autorel.routing.balance import Balance
-from autorel.routing.early_exit import ExitRule
+from autorel.routing.early_exit import WHOLE, ExitRule
 from autorel.routing.known import Evidence, KnownModel
 from autorel.routing.known_fit import fit_known_model
 from autorel.routing.policy import Routing
@@ -74,9 +74,9 @@ class Labeller:
         self.scorers: dict[int, Scorer] = {}
         self.cut = 0
         self._known_model, self._said_no_update = known_model or self.cascade.routing.known, False
-        self._caches = {
-            stage: Cache(len(self.cascade.grades), self.runtimes[stage].remembered_pairs) for stage in self.path
-        }
+        self.width = len(self.cascade.grades) + bool(self.cascade.early_exits)
+        """The columns of a stage's scores: the probabilities, and with early exits whether the pair took none."""
+        self._caches = {stage: Cache(self.width, self.runtimes[stage].remembered_pairs) for stage in self.path}
         self._balances: dict[bool, Balance] = {}
         self._lock = threading.RLock()
 
@@ -128,6 +128,7 @@ class Labeller:
                 self.scorers[stage] = scorer = kind.open(stored, runtime)
                 if (exits := self.cascade.early_exits) and isinstance(scorer, ExitBackend):
                     scorer.rule = ExitRule.serving(self.cascade.routing.combiner, stage, exits.margin)
+                    scorer.marks_whole = True
                 if self._ledgers:
                     self.scorers[stage].record_spending(self._ledgers / f"spent-{stage}")
             return self.scorers[stage]
@@ -170,7 +171,7 @@ class Labeller:
             unread = np.array([row for row, cause in failures.items() if cause == UNREADABLE], np.int64)
             for row in unread.tolist():
                 del failures[row]
-            waiting, scores = routing.waiting(stage), np.full((len(pairs), len(self.cascade.grades)), np.nan)
+            waiting, scores = routing.waiting(stage), np.full((len(pairs), self.width), np.nan)
             rows = np.sort(np.concatenate([waiting, unread]))
             with self._lock:
                 for scored, probabilities, failed in (score or self.score)(stage, rows, pairs):
@@ -178,9 +179,11 @@ class Labeller:
                     failures.update(failed)
             if stage == through:
                 return routed
+            scores, marks = np.hsplit(scores, [len(self.cascade.grades)])
             routing.give(stage, scores[waiting])
             _answer_alone(routing, stage, unread, scores)
         routing.finish()
+        routing.state.stage[(marks == 1).any(1)] = WHOLE
         return routed
 
     def rechecked(self) -> "Labeller":

@@ -42,7 +42,7 @@ class Chunks:
         def score(stage: int, rows: np.ndarray, pairs: Pairs) -> Scored:
             done, failures = np.zeros(len(pairs), bool), self.folder.logged_failures(chunk, stage)
             done[list(failures)] = True
-            yield rows[:0], np.zeros((0, len(labeller.cascade.grades))), failures
+            yield rows[:0], np.zeros((0, labeller.width)), failures
             for scored, probabilities in self.folder.logged_scores(chunk, stage):
                 done[scored] = True
                 yield scored, probabilities, {}

@@ -31,14 +31,15 @@ def forecast(job: JobSpec, labeller: Labeller) -> tuple[dict[str, float], str]:
 
     state = labeller.route(pairs, timed, known=known).routing.state
     growth, answered = rows / max(len(sample), 1), cascade.answered_by(state)[state.grade >= 0]
+    shown = range(len(cascade.stages)) if cascade.early_exits else labeller.path
     lines = [
         [
             cascade.names[stage],
             f"{state.reached(stage).sum() * growth:,.0f}",
-            duration(seconds[stage] * growth),
+            duration(seconds.get(stage, 0) * growth),
             f"{(answered == cascade.names[stage]).sum() / max(len(sample), 1):.1%}",
         ]
-        for stage in labeller.path
+        for stage in shown
     ]
     table = format_table(["stage", "pairs scored", "time", "share answered"], lines)
     if ungraded := len(pairs) - len(answered):

@@ -88,6 +88,7 @@ class JobStats:
     def _drift(self, output: str, labeller: Labeller) -> str:
         rows = labeller.workdir.held_out(self.cascade).of_split("calibration").sample(REFERENCE_ROWS)
         state = self.cascade.routing.route(rows.probabilities)
+        self.cascade.credit_whole_model(state, rows.probabilities)
         reference = _profile(state.grade, state.confidence, pa.chunked_array([self.cascade.answered_by(state)]))
         moved = []
         for name, expected in reference.items():

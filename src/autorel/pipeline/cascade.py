@@ -12,7 +12,7 @@ from autorel.errors import AutorelError
 from autorel.pipeline import lineup
 from autorel.pipeline.command import Result, command
 from autorel.pipeline.dataset import Dataset
-from autorel.pipeline.early_exit import WHOLE, tune_exits
+from autorel.pipeline.early_exit import tune_exits
 from autorel.pipeline.presets import preset
 from autorel.pipeline.project import ROUTING_FIELDS, Project
 from autorel.pipeline.tracking import Tracker, tracking
@@ -20,6 +20,7 @@ from autorel.pipeline.unchecked import unchecked_cascade
 from autorel.routing.calibrators import Calibrator, PerClassIsotonic
 from autorel.routing.combiners import Remapped, Separate
 from autorel.routing.crossfit import Sample
+from autorel.routing.early_exit import WHOLE
 from autorel.routing.known_fit import fit_known_model
 from autorel.routing.nested import tune_folds
 from autorel.routing.search import Fixed, Optuna, Search, Sweep

@@ -12,11 +12,11 @@ from autorel.data.scores import Scores, with_stage
 from autorel.pipeline.lineup import LineUp
 from autorel.pipeline.project import Project
 from autorel.routing.calibrators import Calibrator
-from autorel.routing.combiners import Combiner
-from autorel.routing.crossfit import Predictions
-from autorel.routing.early_exit import ExitRule
+from autorel.routing.combiners import Combiner, Remapped
+from autorel.routing.crossfit import Fits, Predictions, Sample
+from autorel.routing.early_exit import EARLY, WHOLE, ExitRule
 from autorel.routing.exit_margin import Certificate, ExitSample, certify
-from autorel.routing.policy import Policy
+from autorel.routing.policy import Policy, fit_exits
 from autorel.routing.router import Thresholds
 from autorel.routing.search import Sweep
 from autorel.routing.skill import measure_skill
@@ -28,8 +28,6 @@ from autorel.store.cascades import EarlyExits, sample_of
 from autorel.store.stages import Stage
 from autorel.tables.text import query_groups
 
-EARLY, WHOLE = 0, 1
-"""The two stages' indices in the line-up."""
 MAX_WORK = 0.95
 """Exits that leave more of the work than this are not worth a changed grade."""
 
@@ -59,7 +57,7 @@ def tune_exits(
     table, rows = stages.scores.table, stages.scores.of_split("calibration")
     outputs = kind.outputs(stage, project.runtime, Pairs.stored(table, kind.reads), "held-out")
     sample = sample_of(rows, members)
-    # Both stages get the whole model's calibration. Fitted apart, they would differ on pairs that took no exit.
+    # Both stages get the whole model's remap. Fitted apart, they would differ even on pairs that took no exit.
     sample = replace(sample, probabilities=sample.probabilities[[WHOLE, WHOLE]])
     fits = Tuner(sample, "fused", calibrator, Sweep()).fits["single"]
     with threadpool_limits(1):
@@ -72,6 +70,7 @@ def tune_exits(
         return None
 
     served, taken = calibration.probabilities(certificate and certificate.margin)
+    combiner, predictions = fits.combiner, fits.held_out
     exits, work = None, float(kind.work[taken].mean())
     note = f"{names[EARLY]} is not used, as these calibration queries certify no margin that saves work."
     if certificate and work <= MAX_WORK:
@@ -83,15 +82,36 @@ def tune_exits(
             drop=None if target.drop is None else max(-certificate.low, 0.0),
         )
         held_out = ExitSample(outputs, stages.scores.groups, [(_rule(fits.combiner), np.arange(len(table)))])
-        stages = _at_margin(stages, held_out.probabilities(certificate.margin)[0], work)
+        stages = _at_margin(stages, *held_out.probabilities(certificate.margin), len(kind.depths), work)
         sample = replace(sample, probabilities=np.stack([served, sample.probabilities[WHOLE]]))
+        combiner, predictions = _recalibrated(fits, sample, calibrator)
         note = _note(stages, stage, exits, certificate, target)
     index = EARLY if exits else WHOLE
-    rule, predictions = Thresholds.alone(index), Predictions(sample, fits.held_out.folds)
-    accuracy = float((predictions.route(rule).grade == rows.labels).mean())
-    skill = measure_skill(predictions, rule, corrects_exits=False)
-    tuned = Tuned(Policy(fits.combiner, rule, {}), "single", accuracy, stages.members[index].cost, [], skill, note)
-    return TunedExits(stages, tuned, exits)
+    rule, corrects = Thresholds.alone(index), bool(exits) and _regrades(combiner)
+    state, skill = predictions.route(rule), measure_skill(predictions, rule, corrects)
+    policy = Policy(combiner, rule, fit_exits(state, rows.labels) if corrects else {})
+    accuracy = float((state.grade == rows.labels).mean())
+    return TunedExits(stages, Tuned(policy, "single", accuracy, stages.members[index].cost, [], skill, note), exits)
+
+
+def _regrades(combiner: Combiner) -> bool:
+    return isinstance(combiner, Remapped) and EARLY in combiner.regraded
+
+
+def _recalibrated(fits: Fits, served: Sample, calibrator: Calibrator | None) -> tuple[Combiner, Predictions]:
+    """Calibration for the scores that are served, with the very grades that were certified.
+
+    A remap that decides the grades has to stay, so there the policy corrects the confidence instead.
+    """
+    if _regrades(fits.combiner):
+        return fits.combiner, Predictions(served, fits.held_out.folds)
+
+    def own_grades(combiner: Combiner) -> Combiner:
+        return msgspec.structs.replace(combiner, regraded=()) if isinstance(combiner, Remapped) else combiner
+
+    fits = Tuner(served, "fused", calibrator, Sweep()).fits["single"]
+    folds = [(own_grades(combiner), rows) for combiner, rows in fits.held_out.folds]
+    return own_grades(fits.combiner), Predictions(served, folds)
 
 
 def _rule(combiner: Combiner) -> ExitRule:
@@ -105,9 +125,10 @@ def _sample(outputs: np.ndarray, pairs: Pairs, combiner: Combiner) -> ExitSample
     return ExitSample(outputs[:, read], query_groups(queries), [(_rule(combiner), np.arange(len(read)))])
 
 
-def _at_margin(stages: LineUp, probabilities: np.ndarray, work: float) -> LineUp:
+def _at_margin(stages: LineUp, probabilities: np.ndarray, taken: np.ndarray, exits: int, work: float) -> LineUp:
     """The early-exit stage's cost is its share of the whole model's work, which no noise in timing can change."""
     (early, whole), scores = stages.members, stages.scores
+    probabilities = np.where((taken < exits)[:, None], probabilities, scores.probabilities[WHOLE])
     speed = whole.pairs_per_second and whole.pairs_per_second / work
     early = msgspec.structs.replace(early, cost=whole.cost * work, pairs_per_second=speed)
     table = scores.table.drop_columns(

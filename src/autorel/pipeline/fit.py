@@ -88,8 +88,8 @@ def _why_no_exits(project: Project[FitSettings], dataset: Dataset, name: str) ->
     groups = query_groups(dataset.labelled.rows("calibration")["query"].to_pylist())
     if layers_of(project.stage(name)) < MIN_LAYERS_FOR_EXITS:
         return f"they pay only in a BERT or RoBERTa of {MIN_LAYERS_FOR_EXITS} layers or more, without LoRA"
-    if not can_certify(groups, project.state.target):
-        return f"{len(groups):,} calibration rows are too few to certify them"
+    if dataset.labelled.pooled or not can_certify(groups, project.state.target):
+        return "there are too few labels to certify them"
     if project.runtime.on_gpu():
         return f"they are meant for CPUs. To add them: stages={as_typed(DEFAULT_STAGES)}"
     return None

@@ -12,6 +12,8 @@ import numpy as np
 from autorel.routing.combiners import Combiner, Remapped
 from autorel.routing.logistic import softmax
 
+EARLY, WHOLE = 0, 1
+"""The indices of an early-exit stage and of its whole model, in a cascade that is tuned for early exits."""
 DEFAULT_MARGIN = 3.0
 """Cautious, for a line-up in which the margin is not tuned."""
 

@@ -9,6 +9,7 @@ import numpy as np
 from autorel.data.pairs import Pairs
 from autorel.models.encoding import Tokens
 from autorel.routing.early_exit import ExitRule
+from autorel.routing.logistic import softmax
 from autorel.scoring.backend import Backend
 
 Leaves = Callable[[int, np.ndarray, np.ndarray], np.ndarray]
@@ -20,9 +21,13 @@ def part_path(folder: Path, index: int) -> Path:
 
 
 class ExitBackend(Backend):
-    """What the CPU and GPU back ends share. A cascade replaces ``rule`` with the one that it has certified."""
+    """What the CPU and GPU back ends share. A cascade replaces ``rule`` with the one that it has certified.
+
+    With ``marks_whole``, `score` gives one more column, which is 1 for the pairs that took no exit.
+    """
 
     rule = ExitRule()
+    marks_whole = False
     exits: int
 
     @abstractmethod
@@ -31,6 +36,22 @@ class ExitBackend(Backend):
 
     def logits(self, tokens: Tokens, rows: np.ndarray) -> np.ndarray:
         return self.run(tokens, rows, lambda index, pairs, outputs: self.rule.leaves(outputs))
+
+    def score(self, pairs: Pairs) -> np.ndarray:
+        def marked(tokens: Tokens, rows: np.ndarray) -> np.ndarray:
+            whole = np.ones(len(rows))
+
+            def leaves(index: int, pairs: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+                leaving = self.rule.leaves(outputs)
+                whole[pairs[leaving]] = 0
+                return leaving
+
+            return np.column_stack([self.run(tokens, rows, leaves), whole])
+
+        if not self.marks_whole:
+            return super().score(pairs)
+        scores = self.in_batches(pairs, marked, (self.grades + 1,))
+        return np.column_stack([softmax(scores[:, :-1]), scores[:, -1]])
 
     def outputs(self, pairs: Pairs) -> np.ndarray:
         """Every exit's output for every pair, as (exits + 1, pairs, grades + 1). The whole model's logits come last."""

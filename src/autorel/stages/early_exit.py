@@ -115,6 +115,8 @@ class EarlyExitStage(StageKind):
             raise AutorelError(
                 f"{self.teacher} cannot take exits. They need a BERT or RoBERTa of two layers or more, without LoRA."
             )
+        if labelled.pooled:
+            raise AutorelError(f"There are too few labels to certify early exits. Use stages=[{self.teacher}].")
         if request.hardware.node_rank():
             return None
         made = Stage(folder / "stage")
@@ -138,7 +140,10 @@ class EarlyExitStage(StageKind):
         )
         tokens = tokenise(stream, _encoder(made), count, np.inf if self.pairs else MAX_TOKENS)
 
-        say(f"Teaching {self.name} on {len(tokens):,} pairs, of which {min(len(real), len(tokens)):,} are yours.")
+        own_share = (
+            f", {min(len(real), len(tokens)):,} of them from unlabelled=" if real else " made from the training text"
+        )
+        say(f"Teaching {self.name} on {len(tokens):,} pairs{own_share}.")
         began, graph = time.perf_counter(), _base(made).engine_folder("onnx") / GRAPH
         exits = teach_exits(graph, depths, tokens, len(labelled.scale), request.seed, f"Teaching {self.name}")
         save_exits(exits, _exits(made))

@@ -11,6 +11,7 @@ from autorel.data.grades import Scale
 from autorel.data.scores import Scores
 from autorel.routing.combiners import Remapped
 from autorel.routing.crossfit import Sample
+from autorel.routing.early_exit import EARLY, WHOLE
 from autorel.routing.nested import Fold, outer_folds, route_folds
 from autorel.routing.policy import Policy
 from autorel.routing.router import VOTE, VOTE_NAME, RouteState, Rule
@@ -129,7 +130,7 @@ class Cascade(Document):
     @property
     def description(self) -> str:
         if self.early_exits:
-            return f"{self.names[0]}, which is {self.names[1]} with early exits"
+            return f"{' → '.join(self.names)}, by early exits"
         path = " → ".join(self.names[stage] for stage in self.routing.rule.path)
         return path + {"single": " alone", "paper": ", by the paper's recipe", "fused": ", fused"}[self.kind]
 
@@ -145,6 +146,11 @@ class Cascade(Document):
 
     def price(self, cost: float) -> str:
         return f"${cost:.3g} a million pairs" if self.dollars else f"{cost:.3g} a pair"
+
+    def credit_whole_model(self, state: RouteState, probabilities: np.ndarray) -> None:
+        """Among stored scores, a pair that took no early exit has those of the whole model, which thus answered it."""
+        if self.early_exits:
+            state.stage[(probabilities[EARLY] == probabilities[WHOLE]).all(1)] = WHOLE
 
     def answered_by(self, state: RouteState) -> np.ndarray:
         """For each pair, the name of the stage that answered, or of the vote."""
