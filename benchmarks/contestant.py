@@ -19,10 +19,20 @@ import psutil
 
 def autorel(workdir, device):
     from autorel import Annotator
+    from autorel.inference.cache import Cache
 
     annotator = Annotator.load(workdir, device=device)
     places = {grade: place for place, grade in enumerate(annotator.grades)}
-    return lambda queries, titles, _: [places[g] for g in annotator.annotate(queries, titles)["grade"].to_pylist()]
+
+    def label(queries, titles, _):
+        return [places[grade] for grade in annotator.annotate(queries, titles)["grade"].to_pylist()]
+
+    def forget():
+        """A pair that comes again must be scored again."""
+        labeller = annotator.current().labeller
+        labeller._caches = {stage: Cache(labeller.width) for stage in labeller.path}
+
+    return label, "", forget
 
 
 def export(backend, model, folder):
@@ -60,7 +70,7 @@ def peer(backend, model, device):
     def label(queries, titles, batch_size):
         return encoder.predict(list(zip(queries, titles, strict=True)), batch_size=batch_size).argmax(1).tolist()
 
-    return label, st.__version__
+    return label, st.__version__, lambda: None
 
 
 def peak_megabytes():
@@ -73,7 +83,7 @@ def peak_megabytes():
 def main(backend, model, device, *job):
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Whatever the libraries print must not pass for a reply.
-    label, version = (autorel(model, device), "") if backend == "autorel" else peer(backend, model, device)
+    label, version, forget = autorel(model, device) if backend == "autorel" else peer(backend, model, device)
     if job:
         import pyarrow.parquet as pq
 
@@ -83,6 +93,7 @@ def main(backend, model, device, *job):
         return
     print(json.dumps(version), file=replies)
     for line in sys.stdin:
+        forget()
         request, began = json.loads(line), time.perf_counter()
         grades = label(*request)
         print(json.dumps([time.perf_counter() - began, grades, peak_megabytes()]), file=replies)

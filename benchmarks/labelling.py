@@ -1,6 +1,9 @@
-"""One stage's labelling speed against sentence-transformers' CrossEncoder, on the same weights, text and cores.
+"""A stage's or a cascade's labelling speed against sentence-transformers' CrossEncoder, on the same weights, text and cores.
 
 python benchmarks/labelling.py WORKDIR STAGE DATA/esci_us.parquet --peer PYTHON...
+python benchmarks/labelling.py WORKDIR cascade DATA/esci_us.parquet --peer PYTHON... --quick
+
+With `cascade`, the cascade in use labels real test pairs, against its dearest stage alone and the peer on that stage.
 
 Each back end runs in the first of the given Pythons that can load it (`make peers` builds two), with the batch size
 that suits it best. All take turns on small inputs; the fastest `--finalists` also take the large one.
@@ -19,7 +22,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pairs import Pairs
+from pairs import Pairs, RealPairs
 
 from autorel.console import format_table, say
 from autorel.store.workdir import Workdir
@@ -29,6 +32,9 @@ BACKENDS = {
     "cpu": ["torch", "torch-bf16", "onnx", "onnx-int8", "openvino", "openvino-int8"],
     "gpu": ["torch", "torch-bf16", "torch-fp16"],
 }
+QUICK_BACKENDS = ["onnx-int8", "openvino", "openvino-int8"]
+"""The peer's fastest on a CPU."""
+QUICK_PAIRS = {"short": 2500, "long": 800}
 EXPORTED = 75
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or every start would compile its imports again.
 
@@ -54,7 +60,7 @@ class Contestant:
     def label_file(self, folder):
         source, output = folder / "in.parquet", folder / "out.parquet"
         command = [*self.command, source, output, str(self.batch_size)]
-        if self.name == "autorel":
+        if self.command[2] == "autorel":
             keys = [f"workdir={self.command[3]}", f"device={self.command[4]}", f"input={source}", f"output={output}"]
             command = [sys.executable, "-m", "autorel", "annotate", *keys]
         began = time.perf_counter()
@@ -62,17 +68,17 @@ class Contestant:
         return time.perf_counter() - began
 
 
-def prepare(arguments, folder):
-    """A cascade of this stage alone, and its weights as a plain model for the peer."""
+def prepare(arguments, name, folder):
+    """A cascade of one stage alone, and its weights as a plain model for the peer."""
     import torch
 
     from autorel.models.pretrained import load_saved
 
     shutil.rmtree(folder / "work", ignore_errors=True)
     shutil.copytree(arguments.workdir, folder / "work")
-    keys = [f"workdir={folder / 'work'}", f"stages=[{arguments.stage}]", "costs=[1]", f"device={arguments.device}"]
+    keys = [f"workdir={folder / 'work'}", f"stages=[{name}]", "costs=[1]", f"device={arguments.device}"]
     subprocess.run([sys.executable, "-m", "autorel", "cascade", *keys], check=True, capture_output=True)
-    stage = Workdir(folder / "work").stage(arguments.stage)
+    stage = Workdir(folder / "work").stage(name)
     peer = folder / stage.info.fingerprint
     if not peer.exists():
         model = load_saved(stage.model, len(stage.scale), torch.float32, torch.device("cpu"))
@@ -93,7 +99,9 @@ def prepare(arguments, folder):
 
 def enter(arguments, folder, plain):
     log, peers = (folder / "log").open("w"), []
-    for backend in arguments.backends or BACKENDS[arguments.device]:
+    for backend in arguments.backends or (
+        QUICK_BACKENDS if arguments.quick and arguments.device == "cpu" else BACKENDS[arguments.device]
+    ):
         for python in arguments.peer:
             try:
                 peers.append(Contestant(backend, [python, CONTESTANT, backend, plain, arguments.device], log))
@@ -102,7 +110,11 @@ def enter(arguments, folder, plain):
                 continue
         else:
             say(f"No given Python could load the {backend} back end; see {log.name}.")
-    return Contestant("autorel", [sys.executable, CONTESTANT, "autorel", folder / "work", arguments.device], log), peers
+    workdirs = {"autorel": folder / "work"}
+    if arguments.stage == "cascade":
+        workdirs = {"cascade": arguments.workdir, "its dearest stage": folder / "work"}
+    command = [sys.executable, CONTESTANT, "autorel"]
+    return [Contestant(name, [*command, path, arguments.device], log) for name, path in workdirs.items()], peers
 
 
 def tune(peers, source, arguments):
@@ -118,8 +130,8 @@ def tune(peers, source, arguments):
 
 
 def race(ours, peers, size, rounds, source, folder=None):
-    """Seconds for each round, on fresh pairs, against the back end with the best median."""
-    seconds = {contestant: [] for contestant in (ours, *peers)}
+    """Seconds for each round, on fresh pairs, against the back end with the best median and then our other entries."""
+    seconds = {contestant: [] for contestant in (*ours, *peers)}
     for turn in range(rounds):
         pairs = source.take(size)
         if folder:
@@ -128,38 +140,46 @@ def race(ours, peers, size, rounds, source, folder=None):
             time.sleep(0.05)  # Until the last one's threads stop spinning.
             seconds[contestant].append(contestant.label_file(folder) if folder else contestant.label(pairs))
     best = min(peers, key=lambda peer: np.median(seconds[peer]))
-    ratios = np.divide(seconds[best], seconds[ours])
-    spread = f"{np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})"
-    return [size, *(f"{size / np.median(seconds[each]):,.1f}" for each in (ours, best)), best.name, spread]
+    size, spreads = len(pairs[0]), []
+    for rival in (best, *ours[1:]):
+        ratios = np.divide(seconds[rival], seconds[ours[0]])
+        spreads.append(f"{np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})")
+    return [size, *(f"{size / np.median(seconds[each]):,.1f}" for each in (ours[0], best)), best.name, *spreads]
 
 
 def main(arguments, folder):
-    plain, test = prepare(arguments, folder)
+    whole = arguments.stage == "cascade"
+    name = (
+        max(Workdir(Path(arguments.workdir)).cascade().stages, key=lambda ref: ref.cost).name
+        if whole
+        else arguments.stage
+    )
+    plain, test = prepare(arguments, name, folder)
     ours, peers = enter(arguments, folder, plain)
     races, tunings = [], {}
-    for titles in arguments.titles[:1] if arguments.quick else arguments.titles:
-        source = Pairs(arguments.data, long=titles == "long")
-        ours.label(source.take(64))
+    for titles in arguments.titles:
+        source = (RealPairs if whole else Pairs)(arguments.data, long=titles == "long")
+        for each in ours:
+            each.label(source.take(64))
+        large = arguments.large or (QUICK_PAIRS[titles] if arguments.quick else 5000)
         tunings[titles] = {peer: (rate, peer.batch_size) for peer, rate in tune(peers, source, arguments).items()}
         finalists = list(tunings[titles])[: arguments.finalists]
         for size, rounds, rivals in (
             (1, 15, peers),
             (100, arguments.rounds, peers),
-            (arguments.large, arguments.rounds, finalists),
+            (large, arguments.rounds, finalists),
         ):
             if not arguments.shell_only:
                 races.append(["Annotator", titles, *race(ours, rivals, size, rounds, source)])
             if titles == "short" and not arguments.quick:
                 rivals = {*rivals, *(peer for peer in peers if peer.name == "torch-bf16")}  # It starts soonest.
                 races.append(["shell", titles, *race(ours, rivals, size, arguments.shell_rounds, source, folder)])
-    print(
-        format_table(
-            ["through", "titles", "pairs", "autorel a second", "peer a second", "its back end", "ratio"], races
-        )
-    )
+    columns = ["through", "titles", "pairs", "autorel a second", "peer a second", "its back end", "ratio"]
+    print(format_table([*columns, *(f"against {each.name}" for each in ours[1:])], races), flush=True)
 
-    rows, test, reference = [], test.slice(0, arguments.test_rows), None
-    for contestant in sorted((ours, *peers), key=lambda each: each.name != "torch"):
+    rows, test, reference = [], test.slice(0, arguments.test_rows or (1000 if arguments.quick else 3000)), None
+    entries = sorted((*ours[::-1], *peers), key=lambda each: each.name != "torch")
+    for contestant in entries:
         contestant.label((test["query"].to_pylist(), test["title"].to_pylist()))
         grades = np.array(contestant.grades)
         reference = grades if reference is None else reference
@@ -172,25 +192,29 @@ def main(arguments, folder):
         rows.append([f"{contestant.name} {contestant.version}", *tuned, *figures])
         contestant.process.communicate("")
     tuned = [f"{titles}: rate at batch" for titles in tunings]
-    print(format_table(["", *tuned, "agrees with float32", f"accuracy on {len(test):,} test rows", "peak MB"], rows))
+    print(
+        format_table(
+            ["", *tuned, f"agrees with {entries[0].name}", f"accuracy on {len(test):,} test rows", "peak MB"], rows
+        )
+    )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workdir")
-    parser.add_argument("stage")
+    parser.add_argument("stage", help="a stage's name, or cascade")
     parser.add_argument("data")
     parser.add_argument("--peer", nargs="+", default=[sys.executable])
     parser.add_argument("--device", choices=list(BACKENDS), default="cpu")
-    parser.add_argument("--backends", nargs="+", help="torch, the float32 reference, must be among them")
-    parser.add_argument("--large", type=int, default=5000, help="300 suits a decoder on a CPU")
+    parser.add_argument("--backends", nargs="+", help="torch, if it is among them, is the float32 reference")
+    parser.add_argument("--large", type=int, help="5,000 by default; 300 suits a decoder on a CPU")
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[8, 16, 48])
     parser.add_argument("--titles", nargs="+", choices=["short", "long"], default=["short", "long"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--shell-rounds", type=int, default=2)
     parser.add_argument("--finalists", type=int, default=2)
-    parser.add_argument("--test-rows", type=int, default=3000)
-    parser.add_argument("--quick", action="store_true", help="short titles through Annotator only")
+    parser.add_argument("--test-rows", type=int)
+    parser.add_argument("--quick", action="store_true", help="fewer pairs and back ends, through Annotator only")
     parser.add_argument("--shell-only", action="store_true", help="leave out the races through Annotator")
     parser.add_argument("--keep", type=Path, help="a folder that keeps the peer's exports between runs")
     parsed = parser.parse_args()

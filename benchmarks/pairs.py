@@ -1,4 +1,4 @@
-"""Distinct pairs of real text for the speed benchmarks, made from a labelled file's test rows."""
+"""Pairs of real text for the speed benchmarks, made from a labelled file's test rows."""
 
 import numpy as np
 import pyarrow.compute as pc
@@ -7,13 +7,32 @@ import pyarrow.parquet as pq
 from autorel.tables.text import clean
 
 
+def test_rows(path, long):
+    """A long title is followed by the product's bullet points or description."""
+    rows = pq.read_table(path).filter(pc.field("split") == "test").to_pylist()
+    if not long:
+        return rows
+    more = "bullet_points" if "bullet_points" in rows[0] else "description"
+    return [row | {"title": f"{row['title']} {row[more]}"} for row in rows if row[more]]
+
+
+class RealPairs:
+    """A random sample of the test pairs. A cascade needs these: it would settle random pairings at its first step."""
+
+    def __init__(self, path, long=False):
+        self.pairs = sorted({(clean(row["query"]), clean(row["title"])) for row in test_rows(path, long)})
+        self.rng = np.random.default_rng(0)
+
+    def take(self, count):
+        rows = np.sort(self.rng.permutation(len(self.pairs))[:count])
+        return tuple(map(list, zip(*(self.pairs[row] for row in rows), strict=True)))
+
+
 class Pairs:
     """Each query comes with about twenty titles, as in a ranking, and no pair is ever given twice."""
 
     def __init__(self, path, long=False):
-        rows = pq.read_table(path).filter(pc.field("split") == "test").to_pylist()
-        if long:
-            rows = [row | {"title": f"{row['title']} {row['bullet_points']}"} for row in rows if row["bullet_points"]]
+        rows = test_rows(path, long)
         self.queries, self.titles = (sorted({clean(row[key]) for row in rows}) for key in ("query", "title"))
         self.rng, self.given = np.random.default_rng(0), set()
 

@@ -130,12 +130,23 @@ def test_both_back_ends_give_what_plain_transformers_gives(tiny, tmp_path, archi
         np.testing.assert_allclose(backend.score(pairs), np.column_stack([served, taken == 2]), atol=1e-4)
 
 
-def test_the_default_cascade_is_served_as_it_was_evaluated(default_fit):
-    cascade, reported = Workdir(default_fit).cascade(), pq.read_table(default_fit / "report/predictions.parquet")
+def test_the_default_cascade_saves_work_within_its_target(default_fit):
+    cascade = Workdir(default_fit).cascade()
     assert cascade.names == ["minilm_early", "minilm"]
     assert cascade.early_exits.drop <= 0.02
     assert cascade.cost < 0.95 * cascade.stages[1].cost
-    answers = Annotator.load(default_fit).annotate(reported["query"].to_pylist(), reported["title"].to_pylist())
+
+
+@pytest.mark.parametrize("remapped", [False, True])
+def test_early_exits_are_served_as_they_were_evaluated(autorel, work, monkeypatch, remapped):
+    outputs = Runtime("cpu").open(Workdir(work).stage("minilm_early")).outputs(PAIRS)[:-1]
+    margins = np.diff(np.sort(outputs[..., :-1])[..., -2:])[..., 0] / np.exp(outputs[..., -1])
+    monkeypatch.setattr("autorel.routing.exit_margin.MARGINS", np.quantile(margins.max(0), [0.3]))
+    monkeypatch.setattr("autorel.routing.crossfit.remap_helps", lambda *_: remapped)
+    autorel("cascade", f"workdir={work}")
+    autorel("evaluate", f"workdir={work}")
+    reported = pq.read_table(work / "report/predictions.parquet")
+    answers = Annotator.load(work).annotate(reported["query"].to_pylist(), reported["title"].to_pylist())
     assert {*answers["stage"].to_pylist()} == {"minilm_early", "minilm"}
     for column in ("grade", "stage"):
         assert answers[column].to_pylist() == reported[column].to_pylist()
