@@ -1,4 +1,4 @@
-"""A stage's or a cascade's labelling speed against sentence-transformers' CrossEncoder, on the same weights, text and cores.
+"""Labelling speed against sentence-transformers' CrossEncoder, on the same weights, text and cores.
 
 python benchmarks/labelling.py WORKDIR STAGE DATA/esci_us.parquet --peer PYTHON...
 python benchmarks/labelling.py WORKDIR cascade DATA/esci_us.parquet --peer PYTHON... --quick

@@ -146,7 +146,8 @@ class Labeller:
         scorer = self.scorer(stage)
         cut = scorer.cut
         for piece, probabilities in scorer.score_in_steps(pairs.take(missing)):
-            probabilities = self.cascade.scale.stretched(probabilities)
+            if not self.cascade.early_exits:  # Their last column is no grade.
+                probabilities = self.cascade.scale.stretched(probabilities)
             failed = np.isnan(probabilities).any(1)
             scored = missing[piece][~failed]
             cache.put([keys[index] for index in scored.tolist()], probabilities[~failed])
