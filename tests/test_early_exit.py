@@ -140,8 +140,11 @@ def test_the_default_cascade_saves_work_within_its_target(default_fit):
 @pytest.mark.parametrize("remapped", [False, True])
 def test_early_exits_are_served_as_they_were_evaluated(autorel, work, monkeypatch, remapped):
     outputs = Runtime("cpu").open(Workdir(work).stage("minilm_early")).outputs(PAIRS)[:-1]
-    margins = np.diff(np.sort(outputs[..., :-1])[..., -2:])[..., 0] / np.exp(outputs[..., -1])
-    monkeypatch.setattr("autorel.routing.exit_margin.MARGINS", np.quantile(margins.max(0), [0.3]))
+    remap = Workdir(work).cascade().routing.combiner.keeping({} if remapped else {(0,): 0})
+    # The tiny model is so easy to imitate that at the certified margin, no pair would go through the whole of it.
+    rules = (ExitRule.serving(remap, 0, margin) for margin in np.geomspace(0.5, 100, 40))
+    margin = next(rule.margin for rule in rules if np.any([*map(rule.leaves, outputs)], 0).mean() < 0.8)
+    monkeypatch.setattr("autorel.routing.exit_margin.MARGINS", np.array([margin]))
     monkeypatch.setattr("autorel.routing.crossfit.remap_helps", lambda *_: remapped)
     autorel("cascade", f"workdir={work}")
     autorel("evaluate", f"workdir={work}")
