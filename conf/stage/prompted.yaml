@@ -10,6 +10,9 @@ url: null  # The base URL of an OpenAI-compatible server, which all the keys bel
 key_env: null  # The name of the environment variable that holds the server's key.
 price_input: null  # Dollars for a million input tokens, or 0 for a free server; required with url.
 price_output: null  # Dollars for a million output tokens, or 0 for a free server; required with url.
+price_cached: null  # Dollars for a million input tokens that the server reads from its cache; null takes price_input.
+price_cache_write: null  # Dollars for a million input tokens that it writes to its cache; null takes price_input.
+products_per_prompt: 1  # How many products of one query a request may hold, up to 26; they can sway each other's grades.
 max_dollars: 5  # The spending cap for one command, which annotate's max_dollars replaces.
 max_tokens: 8  # The longest answer, which for a reasoning model must be hundreds.
 concurrency: 8  # How many requests are in flight at once.

@@ -3,10 +3,10 @@
 import hashlib
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
@@ -89,6 +89,10 @@ class StageKind(ABC):
     def unused_keys(self) -> tuple[list[str], str]:
         """The keys that have no effect with these settings, and the reason."""
         return [], ""
+
+    def vetted(self, stored: Stage | None, given: Collection[str]) -> Self:
+        """The settings that are safe to use. With ``stored``, only the keys in ``given`` are known to be the user's."""
+        return self
 
     def fingerprint(self, scale: Scale) -> str:
         """A digest that changes whenever an answer could."""

@@ -1,16 +1,18 @@
 """An instruction model that grades by a rubric, on this machine or behind a server."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import MISSING, asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
 from autorel.atomic import write_bytes
+from autorel.console import say
 from autorel.data.grades import Scale
 from autorel.data.pairs import TITLE_FIELDS
 from autorel.errors import AutorelError, require
+from autorel.scoring.prompted.prompt import Prompt
 from autorel.scoring.prompted.settings import Prompted
 from autorel.scoring.scorer import Scorer
 from autorel.stages.kind import OWN_PRECISION, StageKind, StageRequest, digest
@@ -45,16 +47,34 @@ class PromptedStage(Prompted, StageKind):
         folder = Path(self.model).expanduser()
         model = str(folder.absolute()) if not self.url and folder.is_dir() else self.model
         settings = asdict(replace(self, model=model, rubric=None))
-        if not self.named_fields:  # Format 1's digests lack this key.
-            del settings["named_fields"]
-        return settings
+        # Format 1's digests lack the keys that have a default, so those count only when they are changed.
+        defaults = {each.name: each.default for each in fields(Prompted)}
+        return {key: value for key, value in settings.items() if value != defaults.get(key, MISSING)}
+
+    def vetted(self, stored: Stage | None, given: Collection[str]) -> Self:
+        """Note the key and rubric that the user gave. A rubric's path that only ``stored`` gave is not followed."""
+        from autorel.scoring.prompted import consent
+
+        if self.url and self.key_env and (stored is None or "stage.url" in given):
+            consent.check_key(self.name, self.key_env, self.url, given=True)
+        if not self.rubric:
+            return self
+        pairing = consent.pairing(Path(self.rubric).expanduser().absolute(), self.url)
+        if stored is None or "stage.rubric" in given:
+            consent.allow(pairing)
+        elif not consent.is_allowed(pairing):
+            if (stored.folder / RUBRIC).is_symlink():
+                self._own_prompt(stored)
+            say(f"{self.name} uses its own copy of the rubric. It reads {self.rubric} once you give stage.rubric=.")
+            return replace(self, rubric=str(stored.folder / RUBRIC))
+        return self
 
     def fingerprint(self, scale: Scale) -> str:
-        return self._fingerprint(self.stored_settings()["model"], self.prompt(scale).message("", ""))
+        return self._fingerprint(self.stored_settings()["model"], self.prompt(scale))
 
-    def _fingerprint(self, model: str, message: str) -> str:
-        decoding = self.max_tokens if self.url else self.precision
-        return digest(model, self.url, decoding, message, self.max_characters, *self.reads)
+    def _fingerprint(self, model: str, prompt: Prompt) -> str:
+        decoding, message = self.max_tokens if self.url else self.precision, prompt.message("", "")
+        return digest(model, self.url, decoding, message, self.max_characters, *self.reads, *prompt.grouping)
 
     def digests(self, request: StageRequest, stored: Stage | None = None) -> list[str]:
         """Unlike the fingerprint, this covers every setting, so that ``fit`` stores a new price or cap."""
@@ -81,16 +101,27 @@ class PromptedStage(Prompted, StageKind):
             return serving
         return msgspec.structs.replace(serving, precision=precision, gpu=gpu, pairs_per_second=None)
 
+    def _own_prompt(self, stage: Stage) -> Prompt:
+        """The prompt with the stage's copy of the rubric, which must be the one that was scored."""
+        copy = stage.folder / RUBRIC
+        prompt = replace(self, rubric=str(copy)).prompt(stage.scale)
+        if self._fingerprint(self.model, prompt) == stage.info.fingerprint:
+            return prompt
+        if copy.is_symlink():  # It could lead to any of this user's files.
+            raise AutorelError(f"{copy} is a link to {copy.resolve()}, which is not its rubric. Restore the rubric.")
+        raise AutorelError(
+            f"The prompt of {self.name} has changed since it was scored, so its calibration no longer holds. "
+            f"To adopt the change: autorel fit stage.rubric={copy}"
+        )
+
     def open(self, stage: Stage, runtime: Runtime) -> Scorer:
-        prompt = replace(self, rubric=str(stage.folder / RUBRIC)).prompt(stage.scale)
-        if self._fingerprint(self.model, prompt.message("", "")) != stage.info.fingerprint:
-            raise AutorelError(
-                f"The prompt of {self.name} has changed since it was scored, so its calibration no longer holds. "
-                f"To adopt the change: autorel fit stage.rubric={stage.folder / RUBRIC}"
-            )
+        prompt = self._own_prompt(stage)
         if self.url:
+            from autorel.scoring.prompted.consent import check_key
             from autorel.scoring.prompted.remote import RemotePromptScorer
 
+            if self.key_env:
+                check_key(self.name, self.key_env, self.url)
             return RemotePromptScorer(self, prompt, runtime.cache, runtime.budget(self.name, self.max_dollars))
         require("torch", "train", "A local prompted model")
         from autorel.scoring.prompted.local import LocalPromptScorer

@@ -3,7 +3,7 @@
 import hashlib
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -12,16 +12,26 @@ import msgspec
 
 from autorel.console import say
 from autorel.errors import AutorelError
+from autorel.scoring.prompted.replies import TokenCounts
 from autorel.store.paid_answers import can_write, connect, copy_answers
 from autorel.store.workdir import Workdir
 
 
 class Answer(msgspec.Struct, array_like=True):
-    """The tokens are kept, and not their price, so that a cached answer is costed at today's prices."""
+    """A pair's probabilities, and its share of the `TokenCounts`, so that it is costed at today's prices.
+
+    It has no probabilities if the pair got no grade among other products, and has yet to get one alone.
+    """
 
     probabilities: list[float]
-    read: int
-    written: int
+    read: float
+    written: float
+    cached: float = 0
+    cache_writes: float = 0
+
+    @property
+    def tokens(self) -> TokenCounts:
+        return TokenCounts(self.read, self.written, self.cached, self.cache_writes)
 
 
 class AnswerCache:
@@ -54,8 +64,11 @@ class AnswerCache:
         rows = self._run("select answer from answers where key = ?", _key(request))
         return msgspec.msgpack.decode(rows[0][0], type=Answer) if rows else None
 
-    def put(self, request: object, answer: Answer) -> None:
-        self._run("insert or replace into answers values (?, ?)", _key(request), msgspec.msgpack.encode(answer))
+    def put(self, answers: Sequence[tuple[object, Answer]]) -> None:
+        """Store each request's answer. It is one statement, so a process that dies keeps all or none."""
+        if answers:
+            values = [part for request, answer in answers for part in (_key(request), msgspec.msgpack.encode(answer))]
+            self._run(f"insert or replace into answers values {', '.join(['(?, ?)'] * len(answers))}", *values)
 
     def note_refusal(self, request: object) -> bool:
         """Record that the server gave no grade for this request. Returns whether that is the first time."""

@@ -3,11 +3,12 @@
 import math
 import re
 from itertools import dropwhile
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
-from autorel.scoring.prompted.prompt import Prompt
+from autorel.scoring.prompted.prompt import LETTERS, Prompt
 
 PLAIN_CONFIDENCE = 0.9
 """Given to an answer that has no log-probabilities. Calibration replaces it with how often such answers are right."""
@@ -15,6 +16,7 @@ MIN_PROBABILITY = 1e-9
 END_OF_THINKING = re.compile(r"</(?:think|thinking|thought)>|\[/THINK\]|◁/think▷")
 END_TOKEN = re.compile(r"\s*(<.*>)?\s*")
 """White space, or a token such as ``<|im_end|>`` that ends a reply and is no part of its text."""
+LETTERED_LINE = re.compile(r"""^[ \t*#`"(\[-]*(?:[Tt]itle )?([A-Z])[ *`"]*[:.)\]=-][ *]*(.*)""", re.MULTILINE)
 
 
 class NoAnswer(Exception):
@@ -53,40 +55,82 @@ class Choice(msgspec.Struct):
     logprobs: Logprobs | None = None
 
 
+class TokenCounts(NamedTuple):
+    """``cached`` and ``cache_writes`` are the parts of ``read`` that came from the server's cache, and went into it."""
+
+    read: float
+    written: float
+    cached: float = 0
+    cache_writes: float = 0
+
+
+class PromptDetails(msgspec.Struct):
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+
+
 class Usage(msgspec.Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     total_tokens: int | None = None
+    prompt_tokens_details: PromptDetails | None = None
+    prompt_cache_hit_tokens: int | None = None  # DeepSeek's name for the cached tokens.
 
 
 class Reply(msgspec.Struct):
     choices: list[Choice]
     usage: Usage | None = None
 
-    def tokens(self) -> tuple[int, int] | None:
+    def text(self) -> str:
+        return message.answer() if self.choices and (message := self.choices[0].message) else ""
+
+    def tokens(self) -> TokenCounts | None:
         """How many tokens were read and written, if the server says."""
         usage = self.usage or Usage()
         if not (usage.prompt_tokens or usage.total_tokens):
             return None
-        read = usage.prompt_tokens or 0
+        read, details = usage.prompt_tokens or 0, usage.prompt_tokens_details or PromptDetails()
         # Gemini and xAI bill thinking as output, but count it only in the total.
-        return read, max(usage.completion_tokens or 0, (usage.total_tokens or 0) - read)
+        written = max(usage.completion_tokens or 0, (usage.total_tokens or 0) - read)
+        cached = min(max(details.cached_tokens or usage.prompt_cache_hit_tokens or 0, 0), read)
+        return TokenCounts(read, written, cached, min(max(details.cache_write_tokens or 0, 0), read - cached))
 
 
-def probabilities(reply: Reply, prompt: Prompt) -> list[float]:
+def probabilities(reply: Reply, prompt: Prompt, count: int) -> list[list[float] | NoAnswer]:
+    """For each of the ``count`` products asked about, its grades' probabilities or why it has none."""
     if not reply.choices:
         raise NoAnswer("the server's reply held no answer")
-    choice = reply.choices[0]
-    text = choice.message.answer() if choice.message else ""
-    grade = prompt.grade_of(text)
+    choice, text = reply.choices[0], reply.text()
     if (choice.finish_reason or "").startswith("content_filter"):
         raise NoAnswer("the server's content filter stopped the answer")
+    spans = _lettered(text, count) if prompt.products > 1 else [(0, len(text))]
+    return [_graded(choice, prompt, text[start:end], text[start:]) for start, end in spans]
+
+
+def _lettered(text: str, count: int) -> list[tuple[int, int]]:
+    """Where each product's answer lies in the text.
+
+    A model that skips or adds a product may have lettered the others wrongly. So unless the reply has just the
+    letters that were asked, in their order, none of it counts.
+    """
+    lines = list(LETTERED_LINE.finditer(text))
+    if not lines and count == 1:
+        return [(0, len(text))]
+    if "".join(line[1] for line in lines) != LETTERS[:count]:
+        raise NoAnswer(f"the answer {text[:40]!r} does not have one grade for each title")
+    return [line.span(2) for line in lines]
+
+
+def _graded(choice: Choice, prompt: Prompt, answer: str, to_the_end: str) -> list[float] | NoAnswer:
+    """One product's probabilities. ``to_the_end`` is its ``answer`` with all that follows it in the reply."""
+    grade = prompt.grade_of(answer)
     if grade is None and choice.finish_reason == "length":
-        raise NoAnswer("the answer reached stage.max_tokens before it gave a grade")
+        return NoAnswer("the answer reached stage.max_tokens before it gave a grade")
     if grade is None:
-        raise NoAnswer(f"the answer {text[:40]!r} is not a grade")
-    tokens = choice.logprobs.content or [] if choice.logprobs else []
-    weights = _from_logprobs(_answer_token(tokens, text, prompt.symbols[grade]), prompt.symbols, grade)
+        return NoAnswer(f"the answer {answer[:40]!r} is not a grade")
+    symbol, tokens = prompt.symbols[grade], choice.logprobs.content or [] if choice.logprobs else []
+    token = _answer_token(tokens, to_the_end, symbol) if symbol in answer else None
+    weights = _from_logprobs(token, prompt.symbols, grade)
     if weights is None:
         weights = np.full(len(prompt.symbols), (1 - PLAIN_CONFIDENCE) / (len(prompt.symbols) - 1))
         weights[grade] = PLAIN_CONFIDENCE

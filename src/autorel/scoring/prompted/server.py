@@ -13,7 +13,7 @@ from autorel.console import duration, say
 from autorel.errors import AutorelError
 from autorel.retries import LONGEST_PAUSE, LOOPBACK, Retries, is_passing, retry_after
 from autorel.scoring.prompted.budget import Budget
-from autorel.scoring.prompted.replies import NoAnswer, Reply
+from autorel.scoring.prompted.replies import NoAnswer, Reply, TokenCounts
 from autorel.scoring.prompted.settings import Prompted
 
 OPENAI = ("https", "api.openai.com")
@@ -66,32 +66,42 @@ class Server:
         self._accepted: dict[str, Any] = self.decoding
         self._lock = threading.Lock()
 
-    def dollars(self, read: float, written: float) -> float:
-        return (read * (self.recipe.price_input or 0) + written * (self.recipe.price_output or 0)) / 1e6
+    def dollars(self, tokens: TokenCounts) -> float:
+        plain, cached, cache_write = self.recipe.input_prices
+        read = (tokens.read - tokens.cached - tokens.cache_writes) * plain
+        read += tokens.cached * cached + tokens.cache_writes * cache_write
+        return (read + tokens.written * (self.recipe.price_output or 0)) / 1e6
 
-    def ask(self, message: str) -> Reply:
-        """Raises ``NoAnswer`` if this message failed, and ``AutorelError`` if every other would too."""
+    def ask(self, message: str, more_tokens: int = 0) -> Reply:
+        """The answer may be ``more_tokens`` longer than ``stage.max_tokens``.
+
+        Raises ``NoAnswer`` if this message failed, and ``AutorelError`` if every other would too.
+        """
         try:
-            return self.retries.call(lambda: self._try(message))
+            return self.retries.call(lambda: self._try(message, self.recipe.max_tokens + more_tokens))
         except Unreachable as error:
             raise AutorelError(
                 f"Cannot reach {self.url}: {error}. Check stage.url, and that the server is up."
             ) from error
 
-    def _try(self, message: str) -> Reply:
+    def _try(self, message: str, longest: int) -> Reply:
         while True:
             decoding = self._accepted
-            response, reply = self._post(message, decoding)
+            response, reply = self._post(message, decoding, longest)
             if reply:
                 return reply
             if not (response.status_code in (400, 403, 422) and self._adapt(decoding, self._complaint(response))):
                 raise self._fault(response)
 
-    def _post(self, message: str, decoding: dict[str, Any]) -> tuple[httpx.Response, Reply | None]:
-        body = {"model": self.recipe.model, "messages": [{"role": "user", "content": message}], **decoding}
-        most = self.dollars(
-            len(message.encode()) + TEMPLATE_TOKENS, self.recipe.max_tokens
-        )  # No token is under a byte.
+    def _post(self, message: str, decoding: dict[str, Any], longest: int) -> tuple[httpx.Response, Reply | None]:
+        body: dict[str, Any] = {
+            "model": self.recipe.model,
+            "messages": [{"role": "user", "content": message}],
+            **decoding,
+        }
+        body["max_tokens" if "max_tokens" in body else "max_completion_tokens"] = longest
+        read = len(message.encode()) + TEMPLATE_TOKENS  # No token is under a byte.
+        most = (read * max(self.recipe.input_prices) + longest * (self.recipe.price_output or 0)) / 1e6
         self.budget.reserve(most)
         cost: float | None = 0
         try:
@@ -102,7 +112,7 @@ class Server:
                 cost = 0
                 return response, None
             reply = msgspec.json.decode(response.content, type=Reply)
-            cost = self.dollars(*tokens) if (tokens := reply.tokens()) else None
+            cost = self.dollars(tokens) if (tokens := reply.tokens()) else None
             return response, reply
         except UNSENT as error:
             cost = 0

@@ -11,7 +11,7 @@ from msgspec import Meta
 from autorel.bounds import Amount, Count
 from autorel.data.grades import Scale
 from autorel.errors import AutorelError
-from autorel.scoring.prompted.prompt import Prompt, default_rubric
+from autorel.scoring.prompted.prompt import LETTERS, Prompt, default_rubric
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,9 @@ class Prompted:
     retries: Annotated[int, Meta(ge=0)]
     timeout: Annotated[float, Meta(gt=0, le=86_400)]
     named_fields: bool = False
+    price_cached: Amount | None = None
+    price_cache_write: Amount | None = None
+    products_per_prompt: Annotated[int, Meta(ge=1, le=len(LETTERS))] = 1
 
     def __post_init__(self) -> None:
         # These messages quote no value, since it may be a key that was put in the wrong place.
@@ -51,9 +54,16 @@ class Prompted:
                 "in dollars for a million tokens. Give 0 for a server that is free."
             )
 
+    @property
+    def input_prices(self) -> tuple[float, float, float]:
+        """The prices of a plain input token, one read from the server's cache, and one written to it."""
+        plain = self.price_input or 0
+        cached, write = (plain if price is None else price for price in (self.price_cached, self.price_cache_write))
+        return plain, cached, write
+
     def prompt(self, scale: Scale) -> Prompt:
         rubric = _read_rubric(Path(self.rubric).expanduser()) if self.rubric else default_rubric(scale)
-        return Prompt(rubric, scale, self.max_characters)
+        return Prompt(rubric, scale, self.max_characters, self.products_per_prompt if self.url else 1)
 
 
 def _read_rubric(path: Path) -> str:
