@@ -312,9 +312,8 @@ def test_a_taken_port_and_an_empty_folder_are_named(serve, refusal, fitted):
 
 def test_a_paid_stages_cap_is_for_a_period_and_outlasts_a_restart(serve, mock, monkeypatch):
     stage = {"preset": "prompted", "url": mock.url, "price_input": 2, "price_output": 10}
-    autorel.fit(demo_rows(60), workdir="paid", grades=list(GRADES), stage=stage, force=True)
+    autorel.fit("none", workdir="paid", grades=list(GRADES), stage=stage)
     monkeypatch.setattr(spending, "now", lambda: datetime(2030, 1, 31, 23, 59, tzinfo=UTC))
-    mock.seen.clear()
 
     def ask(client, number):
         return client.post("/v1/grade", json={"pairs": [PAIR | {"title": f"couch {number}"}]})
@@ -336,6 +335,20 @@ def test_a_paid_stages_cap_is_for_a_period_and_outlasts_a_restart(serve, mock, m
     mock.respond = 400, {"error": {"message": "Refused."}}
     assert "failed" in ask(client, 20).json()["results"][0]["reason"]
     assert client.post("/rerank", json={"query": "sofa", "documents": ["couch"]}).status_code == 503
+
+
+def test_a_cascade_that_no_grades_have_checked_says_so(serve, mock):
+    stage = {"preset": "prompted", "url": mock.url, "price_input": 2, "price_output": 10}
+    autorel.fit("none", workdir="new", grades=list(GRADES), stage=stage)
+    client = serve("new", input=demo_rows(1))
+    assert client.post("/v1/grade", json={"pairs": [PAIR], "probabilities": True}).status_code == 422 and not mock.seen
+    assert graded(client, [PAIR])["results"] == [
+        {"grade": GRADES[2], "confidence": None, "stage": "prompted", "checked": False}
+    ]
+    assert client.post("/rerank", json={"query": "a", "documents": ["b"]}).json()["results"][0][
+        "relevance_score"
+    ] == pytest.approx(0.5, abs=0.01)
+    assert client.get("/queues").json()["queues"][0]["blind"]
 
 
 def test_one_requests_error_spares_the_rest_of_its_batch(serve, fitted, gate, monkeypatch):
