@@ -113,14 +113,17 @@ def test_only_grades_given_without_suggestions_may_calibrate_or_test(serve, work
 def test_an_audit_hides_the_models_grades_and_keeps_its_order(serve, workdir):
     graded = autorel.annotate(new_rows(4), workdir=workdir)
     autorel.review(graded, workdir=workdir, output="audit.csv", pick="random", size=12)
-    client = serve(workdir, products=graded.assign(brand="Acme", judge=graded["grade"]), settle=0, overlap=0)
+    client = serve(
+        workdir, input="audit.csv", products=graded.assign(brand="Acme", judge=graded["grade"]), settle=0, overlap=0
+    )
 
     def blind(query, product):
         assert product["fields"] == {"brand": "Acme"} and query["accuracy"] is None and not query["settled"]
         assert all(set(each) <= {"row", "title", "fields", "mark"} for each in query["products"])
         return 1
 
-    assert Rater(client, "ann").finish(blind) == list(range(12))
+    ann = Rater(client, "ann")
+    assert ann.finish(blind) == list(range(12)) and ann.state["findings"][0].startswith("The accuracy is")
     # A spreadsheet's grades join the page's while the server runs.
     pd.read_csv("audit.csv").assign(label=GRADES[1])[:5].to_csv("bob.csv", index=False)
     assert "The accuracy is" in str(autorel.review(filled="bob.csv", workdir=workdir))

@@ -13,8 +13,10 @@ from autorel.pipeline.command import command
 from autorel.pipeline.inputs import order_of, refuse_idle_keys, sources_of
 from autorel.pipeline.project import Project
 from autorel.qrels.catalogue import Catalogue
+from autorel.qrels.inputs import InputTable
+from autorel.queues.queues import Queue, load_queue
 from autorel.service.details import Details
-from autorel.service.file_queue import file_queue
+from autorel.service.file_queue import file_queue, written_queue
 from autorel.service.spending import ServiceRuntime
 from autorel.settings.serve import ServeSettings
 from autorel.signals import stopping_on_signals
@@ -93,25 +95,27 @@ def _open_files(project: Project[Any]) -> tuple[Details, str | None]:
         settings.refuse(["ignore"], "without known=")
         if sources := [*inputs, *runs, *queries, *products]:
             refuse_idle_keys(project, sources)
-    if home.has_cascade():
-        settings.refuse(["grades"], "in serve, which takes the cascade's grades")
-    details, name = Details(project.state.columns, products, settings.show, settings.images), None
-    if inputs or runs:
-        if not (scale := home.cascade().scale if home.has_cascade() else project.scale):
-            raise AutorelError(
-                f"{home.root} has no cascade. Name another workdir=, or list the grades with grades=[…]."
-            )
-        catalogue = Catalogue([*inputs, *runs], queries, products)
-        # Until people's grades have checked the cascade, they are needed for that, and must be a random sample.
-        adaptive = settings.suggest and home.has_cascade() and home.cascade().checked
-        queue = file_queue(catalogue, inputs, runs, order_of(settings, runs), settings.k, scale, adaptive)
-        columns, name = details.table(queue).column_names, queue.name
+    details = Details(project.state.columns, products, settings.show, settings.images)
+    if (queue := written_queue([*inputs, *runs], home)) or not (inputs or runs):
+        settings.refuse(["queries", "suggest", "grades"], "without new pairs in input= or runs=")
     else:
-        settings.refuse(["queries", "suggest", "grades"], "without input= or runs=")
-        columns = [fold(column) for source in products for column in source.table.column_names]
+        queue = _new_queue(project, inputs, runs, Catalogue([*inputs, *runs], queries, products))
+    columns = [fold(name) for source in (*inputs, *runs, *products) for name in source.table.column_names]
     for column in [*(settings.show or []), *filter(None, [settings.images])]:
         if fold(column) not in columns:
             raise AutorelError(f"No file of input=, runs= or products= has the column {column!r} to show.")
-    if name:
+    if queue and not load_queue(home, queue.name):
         queue.save(home)
-    return details, name
+    return details, queue.name if queue else None
+
+
+def _new_queue(project: Project[Any], inputs: list[InputTable], runs: list[InputTable], catalogue: Catalogue) -> Queue:
+    settings, home = project.settings, project.home
+    cascade = home.cascade() if home.has_cascade() else None
+    if cascade:
+        settings.refuse(["grades"], "in serve, which takes the cascade's grades")
+    if not (scale := cascade.scale if cascade else project.scale):
+        raise AutorelError(f"{home.root} has no cascade. Name another workdir=, or list the grades with grades=[…].")
+    # Until people's grades have checked the cascade, they are needed for that, and must be a random sample.
+    adaptive = bool(settings.suggest and cascade and cascade.checked)
+    return file_queue(catalogue, inputs, runs, order_of(settings, runs), settings.k, scale, adaptive)

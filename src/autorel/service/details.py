@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 from autorel.data.grades import Scale
 from autorel.data.pairs import IDS, PREFIX, TITLE_FIELDS, Pairs, read_fields
 from autorel.qrels.inputs import PRODUCT, InputTable
-from autorel.queues.queues import Queue
-from autorel.tables.columns import Columns, find_column, has_columns
+from autorel.queues.queues import FIELDS, Queue
+from autorel.tables.columns import Columns, find_column
 from autorel.tables.frames import as_texts
 from autorel.tables.text import fold
 
@@ -48,7 +48,8 @@ class Details:
         if "product_id" in rows.column_names:
             sources = [source for source in self.products if source.has(PRODUCT.id)]
             cells = cells_at(sources, [pc.index_in(rows["product_id"], each.ids(PRODUCT)) for each in sources])
-        cells |= {name.removeprefix(PREFIX): rows[name] for name in rows.column_names if name.startswith(PREFIX)}
+        kept = [name for name in rows.column_names if name.startswith(PREFIX) and name != FIELDS]
+        cells |= {name.removeprefix(PREFIX): rows[name] for name in kept}
         cells |= {fold(getattr(self.columns, role)): rows[role] for role in IDS if role in rows.column_names}
         return pa.table(cells | {fold(self.columns.query): rows["query"]})
 
@@ -56,7 +57,7 @@ class Details:
         """The columns that raters see. Those that stages ``read`` may hold another model's grades."""
         if self.show is not None:
             return [fold(name) for name in self.show if find_column(table, name) is not None]
-        roles = [name for role in ("query", "label", *IDS) for name in (role, *self.columns.names(role))]
+        roles = [name for role in ("query", "title", "label", *IDS) for name in (role, *self.columns.names(role))]
         hidden = set(map(fold, [*roles, *read, self.images or ""]))
         return [
             name
@@ -66,10 +67,9 @@ class Details:
 
     def pairs(self, queue: Queue, table: pa.Table, rows: np.ndarray, fields: Sequence[str]) -> Pairs:
         """Some rows as a stage reads them. A field that no file has is empty."""
-        texts, apart = queue.rows.take(rows), has_columns(table.column_names, self.columns.needs("title"))
-        found = read_fields(table.take(rows), self.columns, [name for name in fields if apart or name != TITLE_FIELDS])
-        filled = {name: found.get(name, [""] * len(rows)) for name in fields}
-        return Pairs(texts["query"].to_pylist(), texts["title"].to_pylist(), filled)
+        texts = Pairs.stored(queue.rows.take(rows), [TITLE_FIELDS])
+        found = read_fields(table.take(rows), self.columns, fields) | dict(texts.fields)
+        return Pairs(texts.queries, texts.titles, {name: found.get(name, [""] * len(rows)) for name in fields})
 
 
 def _holds_grades(column: pa.ChunkedArray, scale: Scale) -> bool:

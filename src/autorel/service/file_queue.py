@@ -12,12 +12,22 @@ from autorel.data.pairs import IDS, PREFIX
 from autorel.errors import AutorelError
 from autorel.qrels.catalogue import Catalogue
 from autorel.qrels.inputs import InputTable
+from autorel.qrels.lookups import title_fields
 from autorel.qrels.runs import Run, RunOrder
-from autorel.queues.queues import ADAPTIVE, UNJUDGED, Queue, QueueInfo
+from autorel.queues.queues import ADAPTIVE, FIELDS, ID, UNJUDGED, Queue, QueueIndex, QueueInfo
 from autorel.service.details import cells_at
+from autorel.store.workdir import Workdir
 from autorel.tables.text import fold, pair_key
 
 MAX_PAIRS = 100_000
+
+
+def written_queue(sources: Sequence[InputTable], workdir: Workdir) -> Queue | None:
+    """The queue that these files are, if ``review`` wrote them. An audit stays an audit, however it is opened."""
+    index, files = QueueIndex(workdir), [source for source in sources if source.holds(ID)]
+    if files and len(sources) > 1:
+        raise AutorelError(f"{files[0].file.name} is a queue, which the page lists by itself. Leave it out of input=.")
+    return index.require(files[0].strings(ID)[0].as_py(), files[0].file.name)[0] if files else None
 
 
 def file_queue(
@@ -51,9 +61,11 @@ def file_queue(
     columns |= {"query": pa.array(queries).take(kept), "title": pa.array(titles).take(kept)}
     columns |= {"grade": np.full(size, -1), "confidence": pa.nulls(size, pa.float64())}
     columns |= {"by_model": np.zeros(size, bool), "weight": np.ones(size, np.int64)}
+    if any(fields := title_fields(catalogue, pairs, columns["title"].to_pylist())):
+        columns[FIELDS] = pa.array(fields)
     found = [pc.index_in(pairs, pa.array(catalogue.pairs(source))) for source in sources]
     # People may fill in the label column later, and the queue must stay the same one.
-    own = {fold(name) for each in sources for role in ("query", "label", *IDS) for name in each.columns.names(role)}
+    own = {fold(name) for each in sources for role in vars(each.columns) for name in each.columns.names(role)}
     own |= {fold(name) for name in (order.score, order.rank) if name}
     columns |= {PREFIX + name: cells for name, cells in cells_at(sources, found).items() if name not in own}
     info = QueueInfo(ADAPTIVE if adaptive else UNJUDGED, list(scale.names), cascade="", goal=0.0, basis="")

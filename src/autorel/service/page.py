@@ -15,6 +15,7 @@ from autorel.errors import AutorelError
 from autorel.inference.known import Known
 from autorel.inference.known_files import KnownFiles
 from autorel.queues.agreement import agreement, disputes
+from autorel.queues.audit import findings
 from autorel.queues.grade_store import grades_path
 from autorel.queues.queues import Queue, load_queue
 from autorel.scoring.prompted.prompt import Prompt, default_rubric
@@ -127,7 +128,15 @@ class GradingPage:
                 raise invalid("The queue has no such query.")
             worklist.claim(rater, group := worklist.next_group(rater) if group is None else group)
         query = None if group is None else views.view(rater, group)
-        return self._summary(worklist) | {"query": query}
+        return self._summary(worklist) | {"query": query, "findings": [] if query else self._findings(worklist)}
+
+    def _findings(self, worklist: Worklist) -> list[str]:
+        """What the grades show, once all are in. Told sooner, an audit's accuracy could sway the rest."""
+        with worklist.lock:
+            graded, tasks, served = worklist.graded, worklist.tasks(), self.model.served
+        if worklist.adaptive or tasks.first.any() or not graded.ratings:
+            return []
+        return findings(graded, served.fingerprint if served else None)
 
     def mark(self, name: str, marking: Marking) -> dict[str, Any]:
         with (worklist := self._queue(name).worklist).lock:

@@ -54,10 +54,11 @@ class QueryViews:
 
     def products(self, rows: np.ndarray) -> list[Product]:
         """The products as people read them, with no grades."""
-        titles = self._details.pairs(self.worklist.queue, self._table, rows, [TITLE_FIELDS]).short_titles
-        products = []
-        for row, title, cells in zip(rows.tolist(), titles, self._table.take(rows).to_pylist(), strict=True):
-            fields = {name: cells[name] for name in self._shown if cells[name] and cells[name] != title}
+        pairs, products = Pairs.stored(self.worklist.queue.rows.take(rows), [TITLE_FIELDS]), []
+        parts = rows.tolist(), pairs.short_titles, pairs.named_fields, self._table.take(rows).to_pylist()
+        for row, title, title_columns, cells in zip(*parts, strict=True):
+            shown = title_columns | {name: cells[name] for name in self._shown}
+            fields = {name: text for name, text in shown.items() if text and text != title}
             products.append(Product(row, title, fields, self._details.images and cells.get(fold(self._details.images))))
         return products
 

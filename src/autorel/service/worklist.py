@@ -13,15 +13,13 @@ import numpy as np
 from autorel.data.pairs import Pairs
 from autorel.inference.known import Known, QueryGrades
 from autorel.queues.grade_store import grades_path, save_grades, stored
-from autorel.queues.queues import ADAPTIVE, Queue
+from autorel.queues.queues import ADAPTIVE, WITH_SUGGESTIONS, Queue
 from autorel.queues.responses import GradedQueue, Response
 from autorel.service.model import file_version
 from autorel.store import documents
 from autorel.store.workdir import Workdir
 from autorel.tables.text import clean, fold
 
-WITH_SUGGESTIONS = ("uncertain", "informative", ADAPTIVE)
-"""The picks whose grades never calibrate or test, so that a suggestion can bias no measurement."""
 CLAIM_SECONDS = 600
 """A query is kept for the rater who has it open until they have been idle for this long."""
 Mark = int | Literal["skip"] | None

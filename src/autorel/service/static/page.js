@@ -189,7 +189,7 @@ function showEnd(state) {
   const rest = left || second ? "What is left was skipped, needs a second rater, or is open in another rater's browser." : "Every query is finished.";
   show({ u: undo, Enter: nextQuery }, progress(state), element("div.card.narrow.end", {},
     element("h1", {}, "Nothing is left for you"),
-    element("p", {}, rest),
+    [rest, ...state.findings].map((line) => element("p", {}, line)),
     element("p.quiet", {}, `The grades are in ${queue.file}`),
     element("div.buttons.minor", {}, button("U", "Undo", undo), button("↵", "Look again", nextQuery))));
 }
