@@ -1,5 +1,6 @@
 """The docs' own commands and code, read from their pages."""
 
+import json
 import os
 import re
 import runpy
@@ -20,6 +21,7 @@ from autorel.settings.base import flatten
 
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"
+TUTORIAL = runpy.run_path(str(DOCS / "tutorial_files.py"))
 
 
 def blocks(page, language):
@@ -34,7 +36,7 @@ def commands(page):
 @pytest.fixture
 def team(fitted):
     """The tutorial's files, and an environment in which a tiny model stands in for the default one."""
-    runpy.run_path(str(DOCS / "tutorial_files.py"))
+    TUTORIAL["write_files"]()
     hub = Path("hub/models--cross-encoder--ms-marco-MiniLM-L6-v2").absolute()
     shutil.copytree(fitted / "stages/minilm/model", hub / "snapshots" / ("0" * 40))
     (hub / "refs").mkdir()
@@ -61,9 +63,23 @@ def test_the_readmes_commands_run_from_a_built_wheel(team):
     )
 
 
+def test_the_tutorial_ends_in_the_right_decision(team):
+    for command in commands(DOCS / "tutorial.md"):
+        subprocess.run([sys.executable, "-m", *command], env=team, check=True)
+        if "output=queue.csv" in command:
+            TUTORIAL["fill_in"]("queue.csv")
+    difference = json.loads(Path("decision/metrics.json").read_text())["differences"]["new"]
+    assert difference["outcome"] == "better" and difference["audit"]["low"] > 0
+    assert len(list(Path("runs/main/reviewed").glob("*.parquet"))) == 1
+
+
 def test_the_python_page_runs_inside_a_hydra_program(team):
     body = textwrap.indent("".join(blocks(DOCS / "python.md", "python")), "    ")
-    Path("program.py").write_text(f"import hydra\n@hydra.main(version_base=None)\ndef main(config):\n{body}\nmain()\n")
+    body = body.replace(
+        "    # People fill in", f"    runpy.run_path({str(DOCS / 'tutorial_files.py')!r})['fill_in']('queue.csv')  #"
+    )
+    program = f"import hydra, runpy\n@hydra.main(version_base=None)\ndef main(config):\n{body}\nmain()\n"
+    Path("program.py").write_text(program)
     printed = subprocess.run([sys.executable, "program.py"], env=team, check=True, stdout=subprocess.PIPE, text=True)
     assert "better" in printed.stdout.splitlines()
     assert Path("graded.qrels").exists()
