@@ -1,6 +1,7 @@
 """Informative, suspect and disputed picks, and what their grades do to the labels."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -128,6 +129,17 @@ def test_a_first_queue_needs_no_cascade_and_no_grades(pick):
     assert "cascade has changed" not in str(take_back(queue, ["good"] * len(queue), "ann"))
 
 
+def test_a_cascade_that_nobody_has_checked_gives_random_pairs_and_no_verdict(unused_port):
+    judge = {"preset": "prompted", "url": f"http://127.0.0.1:{unused_port}/v1", "model": "m"}
+    autorel.fit("none", grades=SCALE.names, stage=judge | {"price_input": 1, "price_output": 1}, workdir="work")
+    table = pa.Table.from_pylist([row | {"grade": "good", "confidence": None} for row in catalogue()])
+    queue = send("queue.parquet", table, size=100, grades=SCALE.names)
+    assert "grade" not in queue[0] and set(assign_splits([row["query"] for row in queue], None)) == {0, 1, 2}
+    audit = send("audit.parquet", table, pick="random", size=40)
+    summary = str(take_back(audit, ["good", "bad"] * 20, "ann"))
+    assert "The accuracy is 0.500" in summary and "holds" not in summary
+
+
 def test_leaving_each_out_equals_conditioning_on_the_others():
     rng = np.random.default_rng(0)
     words = ["red", "oak", "desk", "lamp", "chair"]
@@ -179,6 +191,7 @@ def test_suspects_are_found_and_corrected_but_held_out_rows_keep_their_measure()
     take_back(queue, ["fair"] * 6, "bo")
     take_back(send("disputes.parquet", pick="disputed"), ["good"] * 6, "cy")
     assert in_fit(labelled, wrong) == ["good", "bad", "bad"] * 2
+    assert in_fit(replace(labelled, pooled=True), wrong) == ["bad"] * 6
 
 
 def test_a_correction_retrains_the_stage_and_leaves_its_held_out_labels(workdir):
@@ -192,11 +205,11 @@ def test_a_correction_retrains_the_stage_and_leaves_its_held_out_labels(workdir)
     assert home.held_out(home.cascade()).labels.tolist() == labels.tolist()
 
 
-def test_alpha_matches_krippendorff_s_worked_example():
-    """Four raters and twelve units, from "Computing Krippendorff's Alpha-Reliability" (2011)."""
+def test_alpha_matches_the_krippendorff_package():
+    """Four raters with gaps. The value is that of `krippendorff.alpha(…, level_of_measurement="ordinal")`."""
     raters = ["123321412...", "1233224125.3", ".3332342251.", "12332441251."]
     votes = np.array([[unit.count(grade) for grade in "12345"] for unit in zip(*raters, strict=True)])
-    assert ordinal_alpha(votes[votes.sum(1) > 1]) == pytest.approx(0.815, abs=5e-4)
+    assert ordinal_alpha(votes[votes.sum(1) > 1]) == pytest.approx(0.8153875037548814)
     assert ordinal_alpha(np.array([[2, 0], [3, 0]])) is None
 
 
