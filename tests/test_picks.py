@@ -224,6 +224,7 @@ def test_raters_disputes_are_reported_queued_and_settled():
     assert result["agreement"][0]["share"] == accuracy_score(ann, bo)
     assert "agree 50.0% of the time" in str(result) and "On 2 pairs no grade has a majority" in str(result)
     assert in_fit(labelled, queue) == ["bad", "bad", "good", "fair"]
+    assert autorel.review(filled=result["files"], workdir="work") == result  # Stored grades are no further rater's.
 
     disputed = send("disputes.parquet", pick="disputed")
     assert pairs_of(disputed) == pairs_of(queue)[1::-1]

@@ -15,7 +15,7 @@ from autorel.pipeline.decisive import decisive_queue
 from autorel.pipeline.project import Project
 from autorel.queues.agreement import agreement, agreement_lines, disputes
 from autorel.queues.audit import findings, queue_info
-from autorel.queues.grade_store import grades_path, judged_pairs, stated_splits, store_grades
+from autorel.queues.grade_store import grades_path, judged_pairs, stated_splits, store_grades, stored
 from autorel.queues.informative import MAX_QUERIES, informative_rows
 from autorel.queues.label_picks import label_queue
 from autorel.queues.picking import Picker
@@ -163,20 +163,20 @@ def _receive(project: Project[ReviewSettings]) -> Result:
     home, files = project.home, find_files(project.settings.filled, "filled")
     in_use = home.cascade().fingerprint if home.has_cascade() else None
     encoding, rater = _encoding(project.settings, files), as_text(project.settings.rater)
-    lines, stored, agreements = [], [], []
+    lines, paths, agreements = [], [], []
     for graded in read_responses(files, home, project.state.ignore, encoding, rater):
-        everyone = store_grades(home, graded)
+        everyone = store_grades(home, graded) if graded.responses else stored(home, graded.queue)
         lines += [*findings(everyone, in_use), *agreement_lines(everyone)]
         agreements.append(asdict(agreement(everyone)) | {"disputes": (disputed := len(disputes(everyone)))})
         if disputed:
             settle = f"autorel review pick=disputed output=disputes.csv{_workdir_key(project.settings)}"
             lines.append(f"On {disputed:,} pairs no grade has a majority. To have them settled: {settle}")
-        stored.append(path := str(grades_path(home, graded.queue)))
+        paths.append(path := str(grades_path(home, graded.queue)))
         if graded.queue.info.pick in ("queries", "decisive"):
             lines.append(f"To correct a comparison with them, give compare human={as_typed(path)}")
         elif graded.queue.info.pick == UNJUDGED:
             lines.append(f"To compare with them, add {as_typed(path)} to compare's labels=.")
-    return Result({"files": stored, "agreement": agreements}, "\n".join(lines))
+    return Result({"files": paths, "agreement": agreements}, "\n".join(lines))
 
 
 def _encoding(settings: ReviewSettings, files: Sequence[File]) -> str:

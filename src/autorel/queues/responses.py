@@ -13,7 +13,7 @@ from autorel.console import say
 from autorel.data.grades import parse_label
 from autorel.errors import AutorelError
 from autorel.queues.label_studio import exported_labels
-from autorel.queues.queues import ID, LABEL, Queue, QueueIndex, refuse_slipped_ids
+from autorel.queues.queues import ID, LABEL, Queue, QueueIndex, load_queue, refuse_slipped_ids
 from autorel.store.workdir import Workdir
 from autorel.tables.cells import texts
 from autorel.tables.columns import find_column
@@ -60,11 +60,18 @@ class GradedQueue:
 def read_responses(
     files: Sequence[File], workdir: Workdir, ignore: Sequence[str], encoding: str, rater: str | None = None
 ) -> list[GradedQueue]:
-    """The rater is ``rater`` if given, or else Label Studio's user, or else the file's name."""
+    """The rater is ``rater`` if given, or else Label Studio's user, or else the file's name.
+
+    A file of grades that the work directory has stored gives its queue with no responses, so that none counts twice.
+    """
     index, ignored = QueueIndex(workdir), {parse_label(label) for label in ignore}
     found: dict[str, GradedQueue] = {}
     distinct = {file.digest(): file for file in reversed(files)}  # A copy of a file counts once, under its first name.
     for file in reversed(distinct.values()):
+        is_stored = file.local and file.local.resolve().parent == workdir.reviewed.resolve()
+        if is_stored and file.format == "parquet" and (own := load_queue(workdir, file.plain_name.stem)):
+            found.setdefault(own.name, GradedQueue(own))
+            continue
         given = [entry for entry in _labels(file, encoding, index) if entry[1].strip()]
         if not given:
             raise AutorelError(f"{file.name} has no grades yet. People put theirs under {LABEL!r}.")
