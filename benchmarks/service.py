@@ -102,7 +102,8 @@ def speed(arguments, folder):
             for url in (ours, *peers.values()):  # OpenVINO compiles a kernel for each new shape.
                 measure(url, *trial)
             best = max(peers, key=lambda name: measure(peers[name], *trial)[0])
-            rounds = [[measure(url, clients, size, requests) for url in (ours, peers[best])] for _ in range(3)]
+            # The first round only warms up.
+            _, *rounds = ([measure(url, clients, size, requests) for url in (ours, peers[best])] for _ in range(4))
             ratios = [own[0] / theirs[0] for own, theirs in rounds]
             for name, results in zip(("autorel", best), zip(*rounds, strict=True), strict=True):
                 rates, latencies = zip(*results, strict=True)

@@ -220,6 +220,7 @@ function showQuery(state, row = state.query?.next, before = new Map()) {
   const move = (step) => () => showQuery(state, products.at((Math.max(index, step < 0 ? 0 : -1) + step) % products.length).row);
   const keys = { s: give && (() => give("skip")), u: undoer(showQuery), j: move(1), k: move(-1), d: toDisputes };
   Object.assign(keys, { ArrowDown: keys.j, ArrowUp: keys.k, Enter: query.next === null && nextQuery });
+  Object.assign(keys, { PageDown: () => asked.scrollBy(0, 120), PageUp: () => asked.scrollBy(0, -120) });
 
   const suggested = products.filter((product) => product.suggestion !== undefined).length;
   const outlook = suggested && query.accuracy !== null && `About ${percent(query.accuracy)} of the ${count(suggested, "suggestion")} should be right.`;
