@@ -17,6 +17,7 @@ from autorel.qrels.lookups import title_fields
 from autorel.qrels.ratings import Ratings
 from autorel.qrels.runs import Run, RunOrder, run_names
 from autorel.routing.router import VOTE_NAME
+from autorel.store.cascades import UNCHECKED
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,8 @@ class JudgedRuns:
         self.notes.append(f"The cascade in {self.model.workdir.root} labelled {(grades >= 0).sum():,} pairs.")
         if failed := answers["reason"].drop_null().to_pylist():
             self.notes.append(f"{len(failed):,} pairs stay unjudged, the first because {failed[0]}.")
+        if not self.model.cascade.checked:
+            self.notes.append(UNCHECKED)
         if self.model.cascade.generated:
             self.notes.append("That cascade learnt from the demo catalogue; its grades mean nothing for real products.")
         decoded = self.grading.scale.decode(grades)
@@ -151,15 +154,15 @@ class JudgedRuns:
 
     def model_accuracy(self) -> float | None:
         """The cascade's accuracy on its test pairs, if it is the only model that the labels come from."""
-        if not self.model:
+        if not self.model or not self.model.cascade.checked:
             return None
         cascade, files = self.model.cascade, [each for each in self.inputs.labels if each.by_model.any()]
         if not (files or self.labelled is not None) or not all(
             each.given_by([*cascade.names, VOTE_NAME]) for each in files
         ):
             return None
-        rows = self.model.workdir.held_out(cascade).of_split("test")
-        return float((cascade.routing.route(rows.probabilities).grade == rows.labels).mean()) if len(rows) else None
+        rows, state = cascade.test_answers(self.model.workdir.held_out(cascade))
+        return float((state.grade == rows.labels).mean()) if len(rows) else None
 
     def require_overlap(self, any_run: bool = False) -> None:
         """A run that shares nothing with the labels has other ids, and its zeros would mean nothing."""

@@ -22,6 +22,7 @@ from autorel.tables.columns import Columns
 from autorel.tables.files import File
 
 LABELLING = ("device", "workers", "max_dollars")
+NOT_RANDOM = (ADAPTIVE, "informative", "suspect", "disputed")
 
 
 def read_runs(project: Project[RunSettings], reach: int = 0) -> JudgedRuns:
@@ -48,8 +49,8 @@ def read_runs(project: Project[RunSettings], reach: int = 0) -> JudgedRuns:
     if audited := [origin for origin in origins if origin[0].info.plan]:
         inputs = _with_audits(project, inputs, audited)
         grading = Grading.of(audited[-1][0].scale, settings.gains, settings.relevant)
-    elif settings.command == "compare" and any(queue.info.pick == ADAPTIVE for queue, _ in origins):
-        raise AutorelError("The grading page chose the pairs in human=, so they are no random sample. Use labels=.")
+    elif settings.command == "compare" and any(queue.info.pick in NOT_RANDOM for queue, _ in origins):
+        raise AutorelError("The pairs in human= were not drawn at random, so they are no audit. Give them as labels=.")
     elif labels or human or has_cascade or project.scale:
         grading = grading_of(project, [*labels, *human])
     else:
