@@ -8,7 +8,11 @@ import autorel as api
 from autorel.data.demo import GRADES, generate
 from autorel.data.grades import Scale
 from autorel.errors import AutorelError
+from autorel.routing.crossfit import Sample
 from autorel.routing.nested import outer_folds
+from autorel.routing.search import Sweep
+from autorel.routing.target import Target
+from autorel.routing.tuning import Tuner
 from autorel.stages import folds
 from autorel.store.workdir import Workdir
 from autorel.tables.text import query_groups, query_hashes
@@ -108,3 +112,18 @@ def test_a_cascade_is_calibrated_onto_another_scale(workdir):
     rows = Workdir.at(workdir).held_out(cascade := Workdir.at(workdir).cascade())
     graded = api.annotate(rows.table.select(["query", "title"]), workdir=workdir, device="cpu")
     assert graded["grade"].to_pylist() == [mine[grade] for grade in cascade.routing.route(rows.probabilities).grade]
+
+
+def tuned(table):
+    grades = table["judge.grade"].to_numpy()
+    sample = Sample(
+        0.1 + 0.6 * np.eye(4)[None, grades], table["label"].to_numpy(), np.arange(len(table)) // 7, np.ones(1)
+    )
+    return Tuner(sample, "fused", None, Sweep()).tune(Target())
+
+
+def test_on_few_queries_a_noisy_judge_passes_and_is_remapped_and_a_useless_one_seldom_passes():
+    useful = [tuned(judged(seed=seed, noise=1.3)) for seed in range(10)]
+    assert all(each.skill.is_clear for each in useful)
+    assert sum(bool(each.policy.combiner.regraded) for each in useful) >= 9
+    assert sum(tuned(judged(seed=seed, noise=1000)).skill.is_clear for seed in range(20)) <= 2

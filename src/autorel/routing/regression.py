@@ -35,13 +35,21 @@ class GradeRegression(msgspec.Struct):
         return softmax(self.logits(features, context)).round(7)
 
     def refitted(
-        self, features: np.ndarray, context: np.ndarray, targets: np.ndarray, groups: np.ndarray
+        self,
+        features: np.ndarray,
+        context: np.ndarray,
+        targets: np.ndarray,
+        groups: np.ndarray,
+        grade_l2: float | np.ndarray = GRADE_L2,
     ) -> "GradeRegression":
-        """Fit to (pairs, grades) ``targets``. The fewer the queries, the nearer the weights stay to these."""
+        """Fit to (pairs, grades) ``targets``. The fewer the queries, the nearer the weights stay to these.
+
+        ``grade_l2`` is the penalty on each grade's own weights: one number, or one for each feature.
+        """
         from scipy.optimize import minimize
 
         start, split = np.vstack([self.shared, self.by_grade]), len(self.shared)
-        l2 = np.where(np.arange(len(start)) < split, SHARED_L2, GRADE_L2)[:, None] / effective_groups(groups)
+        l2 = np.where(np.arange(len(start))[:, None] < split, SHARED_L2, grade_l2) / effective_groups(groups)
 
         def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
             weights = flat.reshape(start.shape)

@@ -3,7 +3,8 @@
 import msgspec
 import numpy as np
 
-from autorel.routing.regression import MIN_PROBABILITY, GradeRegression
+from autorel.routing.regression import GRADE_L2, MIN_PROBABILITY, GradeRegression
+from autorel.stats import clustered_mean
 
 MAX_ROWS = 10_000
 RESAMPLES = 200
@@ -13,6 +14,11 @@ MAX_CLUSTERS = 1000
 """Beyond this many queries, several are resampled together, which bounds the memory."""
 SLOPE_SCALE = 5.0
 """Enlarges the features that follow a stage's answer, so that the penalty falls mainly on each grade's bias."""
+SCARCE_QUERIES = 50
+SCARCE_GRADE_L2 = np.array([100, 100, 100, 10, 100, 100])
+"""Under ``SCARCE_QUERIES``, the penalty on each feature's weights for single grades. The plain bias is the freest."""
+CLEAR_BIAS = 2.0
+"""The standard errors by which a stage's mean grade must differ from people's, to count as biased."""
 
 
 class Remap(msgspec.Struct):
@@ -30,10 +36,15 @@ class Remap(msgspec.Struct):
         (features, context), truth = _inputs(probabilities[rows]), np.eye(probabilities.shape[1])[labels[rows]]
         if not biases:
             features[..., 1:] = 0
-        return cls(GradeRegression.averaging(1, features, context).refitted(features, context, truth, groups[rows]))
+        start, l2 = GradeRegression.averaging(1, features, context), SCARCE_GRADE_L2 if _is_scarce(groups) else GRADE_L2
+        return cls(start.refitted(features, context, truth, groups[rows], l2))
 
     def distribution(self, probabilities: np.ndarray) -> np.ndarray:
         return self.regression.predict(*_inputs(probabilities))
+
+
+def _is_scarce(groups: np.ndarray) -> bool:
+    return len(np.unique(groups)) < SCARCE_QUERIES
 
 
 def _inputs(probabilities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -48,7 +59,9 @@ def _inputs(probabilities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def remap_helps(labels: np.ndarray, own: np.ndarray, remapped: np.ndarray, groups: np.ndarray) -> bool:
     """Whether cross-validated ``remapped`` grades beat a stage's ``own`` in accuracy, with no clear loss of kappa.
 
-    A loss is clear when it is significant at 5%, one-sided, over resampled queries.
+    A loss is clear when it is significant at 5%, one-sided, over resampled queries. On scarce queries,
+    cross-validation often misses a real gain, so a stage that is clearly biased is remapped unless that clearly loses
+    accuracy.
     """
     size, clusters = 1 + max(labels.max(), own.max(), remapped.max()), groups % MAX_CLUSTERS
     weights = np.random.default_rng(0).exponential(size=(RESAMPLES, MAX_CLUSTERS))
@@ -62,5 +75,9 @@ def remap_helps(labels: np.ndarray, own: np.ndarray, remapped: np.ndarray, group
         agreement, chance = shares(grades != labels)[:, 0], (shares(labels) * shares(grades)).sum(1)
         return (agreement - chance) / np.maximum(1 - chance, 1e-9)
 
+    gain, error = clustered_mean(1.0 * (remapped == labels) - (own == labels), groups)
+    bias, bias_error = clustered_mean(1.0 * own - labels, groups)
+    if _is_scarce(groups) and abs(bias) > CLEAR_BIAS * bias_error:
+        return gain >= -CLEAR_LOSS * error
     loss = kappas(own) - kappas(remapped)
-    return bool((remapped == labels).sum() > (own == labels).sum() and loss.mean() <= CLEAR_LOSS * loss.std())
+    return bool(gain > 0 and loss.mean() <= CLEAR_LOSS * loss.std())

@@ -4,30 +4,40 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from autorel.data.splits import FEW_QUERIES
 from autorel.errors import AutorelError
-from autorel.routing.crossfit import Predictions
+from autorel.routing.crossfit import Predictions, Sample
 from autorel.routing.policy import Policy, fit_exits
-from autorel.routing.router import Rule
-from autorel.stats import student_mean
+from autorel.routing.router import RouteState, Rule
+from autorel.stats import ROUNDING, StudentMean, student_mean
 
 RISK = 0.05
 """The accepted chance of passing a cascade that has no skill."""
+ASSOCIATION_RISK = 0.04
+"""The part of that chance which the test of association takes. On few queries, the log loss needs almost none."""
+QUERY_VARIANCE = 0.5
+"""The variance of grades between queries, as a multiple of that within one. It affects only the test's power."""
 SMOOTHING = 0.1
 """The weight of the grades' shares in each prediction, so that a few probabilities of 0 cannot decide the result."""
 
 
 @dataclass(frozen=True)
 class Skill:
-    """The cascade's cross-validated log loss, that of the grades' shares, and the margin by which it must be lower."""
+    """The cascade's cross-validated log loss, that of the grades' shares, and the margin by which it must be lower.
+
+    Few queries can seldom show that. Then it is enough that the stages' answers clearly ``follow`` people's grades,
+    and that the log loss is not clearly higher.
+    """
 
     log_loss: float
     shares_log_loss: float
     margin: float
     queries: int
+    follow: bool = False
 
     @property
     def is_clear(self) -> bool:
-        return self.log_loss < self.shares_log_loss - self.margin
+        return self.log_loss < self.shares_log_loss + (self.margin if self.follow else -self.margin)
 
     def __str__(self) -> str:
         return (
@@ -72,4 +82,26 @@ def measure_skill(predictions: Predictions, rule: Rule, corrects_exits: bool) ->
         for chance in ((1 - SMOOTHING) * predicted + SMOOTHING * shares, shares)
     )
     margin = student_mean(baseline - own, np.arange(len(sizes))).margin(RISK)
-    return Skill(float(own.mean()), float(baseline.mean()), margin, len(sizes))
+    follow = len(sizes) < FEW_QUERIES and _p_of_no_association(sample, state) < ASSOCIATION_RISK / len(sample.stages)
+    return Skill(float(own.mean()), float(baseline.mean()), margin, len(sizes), follow)
+
+
+def _p_of_no_association(sample: Sample, state: RouteState) -> float:
+    """A one-sided t-test over queries, of the covariance between labels and the scoring stages' expected grades.
+
+    Nothing is fitted, which is where its power comes from. Part of each query's mean is taken off both, as in a
+    random-effects regression, since a difference between two queries is only one observation.
+    """
+    _, queries, sizes = np.unique(sample.groups, return_inverse=True, return_counts=True)
+    expected = sample.probabilities @ np.arange(sample.probabilities.shape[2])
+    answers = np.average(expected, axis=0, weights=np.array([state.reached(stage) for stage in sample.stages]))
+
+    def centred(values: np.ndarray) -> np.ndarray:
+        values = values - values.mean()
+        return values - ((1 - (1 + QUERY_VARIANCE * sizes) ** -0.5) * np.bincount(queries, values) / sizes)[queries]
+
+    terms = np.bincount(queries, centred(answers) * centred(sample.labels)) / sizes
+    if terms.mean() <= ROUNDING:
+        return 1.0
+    error = terms.std(ddof=1) / np.sqrt(len(terms)) + ROUNDING
+    return StudentMean(terms.mean(), error, len(terms) - 1).p_value / 2
