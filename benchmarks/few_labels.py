@@ -16,6 +16,7 @@ import pandas as pd
 
 from autorel.console import format_table
 from autorel.data.scores import read_score_table
+from autorel.routing.crossfit import remapped_fits
 from autorel.routing.nested import outer_folds, route_folds, tune_folds
 from autorel.routing.search import Sweep
 from autorel.routing.target import Target
@@ -48,7 +49,8 @@ def remap(table, column, arguments, rng):
     test, figures = table["query"].isin(queries[-len(queries) // 5 :]), []
     for labelled in (table["query"].isin(queries[: arguments.queries or 25]), ~test):
         calibration, rows = samples(table, column, labelled, test)
-        figures.append(accuracy(tuner(calibration).tune(Target()), rows))
+        grades = remapped_fits(calibration).combiner.predict((0,), rows.probabilities).grade  # As the tuner serves it.
+        figures.append(np.mean(grades == rows.labels))
     return {"own grades": rows.right.mean(), "few": figures[0], "all": figures[1], "gap": figures[1] - figures[0]}
 
 

@@ -24,7 +24,7 @@ def judged(queries=15, seed=0, noise=0.6):
     labels = rng.integers(4, size=7 * queries)
     grades = np.clip(np.round(labels + 1 + rng.normal(0, noise, len(labels))), 0, 3).astype(int)
     names = np.repeat([f"q{number}" for number in range(queries)], 7)
-    return pd.DataFrame({"query": names, "label": labels, "judge.grade": grades, "split": "calibration"})
+    return pd.DataFrame({"query": names, "label": labels, "judge.grade": grades})
 
 
 def predictions(table):

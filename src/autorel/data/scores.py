@@ -14,7 +14,7 @@ from autorel.data.conversions import Conversion, GradeConversion, ScoreConversio
 from autorel.data.grades import Scale, infer_scale
 from autorel.data.kept_columns import with_kept_columns
 from autorel.data.pairs import read_fields, with_fields
-from autorel.data.splits import CALIBRATION, SPLITS, TEST, TRAIN, assign_splits
+from autorel.data.splits import CALIBRATION, SPLITS, TEST, TRAIN, assign_splits, is_few
 from autorel.errors import AutorelError, suggest
 from autorel.tables.cells import texts, to_numbers
 from autorel.tables.columns import Columns, find_column
@@ -90,20 +90,24 @@ def read_score_table(
 ) -> ScoreTable:
     """Read some or all ``stages`` of a score table, and those of the other columns in ``fields`` that it has.
 
-    Without a split column, half of the queries calibrate and half test.
+    Without a split column, half of the queries calibrate and half test. In a small table, all of them calibrate.
     """
     source = read_table(paths, [{"query": ""}, {"label": ""}], encoding)
     path = paths if isinstance(paths, str) else ", ".join(paths)
     found = _stage_columns(source, stages, path)
     labels, scale = _labels(texts(find_column(source, "label")), scale, _grade_count(found, path), path)
     queries, stated = texts(find_column(source, "query")), find_column(source, "split")
-    splits = assign_splits(queries, None if stated is None else texts(stated), shares=(0, 0.5, 0.5), carve=False)
+    pooled = stated is None and is_few(len(set(queries)), len(queries), trains=False)
+    shares = (0, 1, 0) if pooled else (0, 0.5, 0.5)
+    splits = assign_splits(queries, None if stated is None else texts(stated), shares, carve=False)
     table = pa.table({"query": queries, "label": labels, "split": pa.array(SPLITS).take(splits)})
     if (titles := find_column(source, "title")) is not None:
         table = table.append_column("title", pa.array(texts(titles)))
     table = with_fields(table, read_fields(source, Columns(), fields))
     own = [name for name in source.column_names if STAGE_COLUMN.fullmatch(name.strip())]
-    table = with_kept_columns(table, source, ["query", "title", "label", "split", *own], wanted=splits == TEST)
+    table = with_kept_columns(
+        table, source, ["query", "title", "label", "split", *own], wanted=(splits == TEST) | (TEST not in splits)
+    )
     if trained := int((splits == TRAIN).sum()):
         say(f"Left out the {trained:,} training rows of {path}.")
     conversions = {}

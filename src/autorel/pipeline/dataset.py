@@ -16,7 +16,7 @@ from autorel.data.labels import Labelled, to_labelled
 from autorel.data.public import read_esci, read_wands
 from autorel.data.splits import CALIBRATION, MIN_POOLED_QUERIES, SPLITS, TEST, TRAIN, require_enough
 from autorel.errors import AutorelError
-from autorel.pipeline.pooling import pooled, should_pool
+from autorel.pipeline.pooling import pooled, should_pool, unseen_by
 from autorel.pipeline.project import Project
 from autorel.qrels.inputs import read_input
 from autorel.qrels.lookups import Lookups
@@ -25,7 +25,6 @@ from autorel.queues.grade_store import reviewed_queues, with_reviewed
 from autorel.stages.kind import kind_of
 from autorel.store import documents
 from autorel.store.project import DataSpec
-from autorel.store.stages import Stage
 from autorel.tables.files import File, find_files
 from autorel.tables.formats import TREC_QRELS
 from autorel.tables.reading import concatenate, format_of, read_table
@@ -48,24 +47,21 @@ class Dataset:
                 fields, trained = [*fields, *kind.reads], trained + [stage] * kind.trains
         self.project, self._own = project, _read(project, fields)
         borrowed = [stage for stage in trained if stage.scale.is_rescaled(self._own.scale)]
-        if should_pool(self._own, project.home, [stage for stage in trained if stage not in borrowed], trains):
-            self.labelled = self._pooled([] if trains else borrowed)
-        else:
-            self.labelled = self._split()
+        pool = should_pool(self._own, project.home, [stage for stage in trained if stage not in borrowed], trains)
+        labelled = unseen_by([] if trains else borrowed, (pooled if pool else with_reviewed)(self._own, project.home))
+        self.labelled = self._checked_pool(labelled) if pool else self._checked_splits(labelled, trains)
         pa.default_memory_pool().release_unused()  # The file's own table.
 
-    def _split(self) -> Labelled:
-        labelled = with_reviewed(self._own, self.project.home)
+    def _checked_splits(self, labelled: Labelled, trains: bool) -> Labelled:
         splits = pc.index_in(labelled.table["split"], pa.array(SPLITS)).to_numpy()
-        require_enough(labelled.table["query"].to_pylist(), splits, (TRAIN, CALIBRATION, TEST))
+        require_enough(labelled.table["query"].to_pylist(), splits, [TRAIN] * trains + [CALIBRATION, TEST])
         counts = ", ".join(f"{(splits == index).sum():,} {name}" for index, name in enumerate(SPLITS))
         kind = "generated" if labelled.generated else "labelled"
         say(f"{len(splits):,} {kind} pairs ({counts}), graded {labelled.scale}.")
         return labelled
 
-    def _pooled(self, borrowed: list[Stage]) -> Labelled:
+    def _checked_pool(self, labelled: Labelled) -> Labelled:
         """With ``data=none``, no label is used until there are enough to measure a stage."""
-        labelled = pooled(self._own, self.project.home, borrowed)
         rows = labelled.rows("calibration")
         queries = len(np.unique(query_hashes(rows["query"].to_pylist())))
         if queries >= MIN_POOLED_QUERIES:

@@ -35,11 +35,10 @@ def _can_split(labelled: Labelled) -> bool:
     return all(len(labelled.rows(split)["query"].unique()) >= MIN_QUERIES for split in SPLITS)
 
 
-def pooled(own: Labelled, workdir: Workdir, borrowed: Sequence[Stage]) -> Labelled:
+def pooled(own: Labelled, workdir: Workdir) -> Labelled:
     """The data's labels and the reviewed ones, as calibration rows.
 
-    Pairs that were picked for being hard only train, since they would bias the estimate. So do the queries that the
-    ``borrowed`` stages, which were trained on another scale, have seen.
+    Pairs that were picked for being hard only train, since they would bias the estimate.
     """
     everything = with_reviewed(replace(own, pooled=True), workdir)
     table, start = everything.table, not len(own.table)
@@ -49,9 +48,18 @@ def pooled(own: Labelled, workdir: Workdir, borrowed: Sequence[Stage]) -> Labell
     calibrates = np.array([key in fair for key in map(pair_key, queries, titles)], bool)
     if hard := int((~calibrates).sum()):
         say(f"{hard:,} pairs that were picked for being hard can train a stage, but not measure one.")
-    if (seen := calibrates & np.isin(query_hashes(queries), trained_queries(borrowed))).any():
+    return replace(everything.holding_out(calibrates), pooled=True)
+
+
+def unseen_by(borrowed: Sequence[Stage], labelled: Labelled) -> Labelled:
+    """Leave out the queries that the ``borrowed`` stages saw when they were trained, on another scale."""
+    if not borrowed:
+        return labelled
+    say(f"{', '.join(stage.info.name for stage in borrowed)} will be calibrated from {borrowed[0].scale} onto yours.")
+    seen = np.isin(query_hashes(labelled.table["query"].to_pylist()), trained_queries(borrowed))
+    if seen.any():
         say(f"Left out {seen.sum():,} pairs, whose queries a stage was trained on.")
-    return replace(everything.holding_out(calibrates & ~seen), pooled=True)
+    return replace(labelled, table=labelled.table.filter(~seen))
 
 
 def _is_fair(queue: Queue, start: bool) -> bool:
