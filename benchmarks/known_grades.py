@@ -161,7 +161,8 @@ def score_column(options):
                 autorel.cascade(scores=rows, costs=[1], workdir=folder, seed=seed, force=True)
                 cascade = Workdir.at(folder).cascade()
                 test = Workdir.at(folder).held_out(cascade).of_split("test")
-            results.add(cascade.routing, cascade.routing.known, test, table.iloc[held, -1].to_numpy(), seed)
+            model = cascade.routing.known.with_reference or cascade.routing.known
+            results.add(cascade.routing, model, test, table.iloc[held, -1].to_numpy(), seed)
     return results
 
 

@@ -104,7 +104,7 @@ def test_names_numbers_and_empty_cells_in_a_column_of_grades(autorel, refusal, t
     table = table[["query", "label", "split", "generous.grade"]].astype({"generous.grade": "Int64"})
     table.loc[::50, "generous.grade"] = None
     plain = tuned_and_measured(autorel, table)[2]
-    assert len(plain) == 1200
+    assert len(plain) == 1200 - table[table["split"] == "test"]["generous.grade"].isna().sum()
     for columns in (["generous.grade"], ["label"], ["generous.grade", "label"]):
         named = table.assign(**{column: table[column].map(dict(enumerate(NAMES))).str.lower() for column in columns})
         answers = tuned_and_measured(autorel, named, f"grades=[{','.join(NAMES)}]")[2]
@@ -113,7 +113,7 @@ def test_names_numbers_and_empty_cells_in_a_column_of_grades(autorel, refusal, t
     named.to_csv("s.csv", index=False)
     assert "column generous.grade, row 8: 'unsure'" in refusal(*CASCADE)
     named.assign(**{"generous.grade": ""}).to_csv("s.csv", index=False)
-    assert "empty in every calibration row" in refusal(*CASCADE)
+    assert "No calibration row has an answer from every stage" in refusal(*CASCADE)
     named.assign(**{"generous.score": 1}).to_csv("s.csv", index=False)
     assert "has both" in refusal(*CASCADE)
 
@@ -123,7 +123,7 @@ def test_the_stored_conversion_answers_a_new_table_alike_and_ignores_the_test_ro
     _, metrics, answers = tuned_and_measured(autorel, table, "stages=[ranker]")
     assert metrics["cascade"]["accuracy"] > metrics["majority_accuracy"] + 0.1
     cascade, test = Workdir.at("runs/main").cascade(), table["split"] == "test"
-    cells = pa.array(table["ranker.score"][test][:100])
+    cells = pa.array(table["ranker.score"][test].dropna()[:100])
     state = cascade.routing.route(cascade.stages[0].conversion.probabilities(cells, "new")[None])
     assert state.grade.tolist() == answers["grade"][:100].tolist()
     np.testing.assert_allclose(state.confidence, answers["confidence"][:100], atol=1e-6)

@@ -9,6 +9,10 @@ class AutorelError(Exception):
     """A fault in the input or settings. Its message names the cause and the fix."""
 
 
+class CapReached(AutorelError):
+    """A paid stage stopped at its spending cap."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or nothing if none is near."""
     near = get_close_matches(word, list(known), n=1)

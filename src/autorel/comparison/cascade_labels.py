@@ -5,10 +5,11 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from autorel.data.pairs import Pairs
+from autorel.data.pairs import JUDGE, Pairs
 from autorel.inference.answers import answer_pairs
 from autorel.inference.known import Known
-from autorel.inference.labeller import Labeller
+from autorel.inference.labeller import Labeller, kinds_on_path
+from autorel.stages.kind import fields_read
 from autorel.stages.runtime import Runtime
 from autorel.store.workdir import Workdir
 from autorel.tables.text import query_hashes
@@ -23,6 +24,18 @@ class CascadeLabels:
     @cached_property
     def _labeller(self) -> Labeller:
         return Labeller.load(self.workdir, self.runtime)
+
+    @cached_property
+    def judges(self) -> list[str]:
+        """The fields of the judges that the cascade asks."""
+        return [
+            name for name in fields_read(kinds_on_path(self.workdir, self.cascade).values()) if name.startswith(JUDGE)
+        ]
+
+    def starts_from(self) -> list[str]:
+        """The columns without which the cascade can grade no pair."""
+        first = next(iter(kinds_on_path(self.workdir, self.cascade).values()))
+        return [name.removeprefix(JUDGE) for name in first.reads if first.given]
 
     def grade(self, pairs: Pairs, known: Pairs | None = None, grades: np.ndarray | None = None) -> pa.Table:
         """`UniquePairs.answers` for each pair, informed by people's ``grades`` of the ``known`` pairs.

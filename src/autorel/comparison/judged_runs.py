@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from autorel.comparison.cascade_labels import CascadeLabels
-from autorel.data.pairs import IDS, TITLE_FIELDS, Pairs
+from autorel.data.pairs import IDS, TITLE_FIELDS, Pairs, column_of, read_fields
 from autorel.errors import AutorelError
 from autorel.qrels.catalogue import Catalogue, product_of, query_of
 from autorel.qrels.grading import Grading
@@ -107,7 +107,20 @@ class JudgedRuns:
         ids = {name: cells.to_pylist() for name, cells in self.catalogue.columns(pairs).items() if name in IDS}
         titles = self.catalogue.titles(pairs, strict)
         fields = ids | {TITLE_FIELDS: title_fields(self.catalogue, pairs, titles)}
+        for name in self.model.judges if self.model else ():
+            fields[name] = self._cells(name, pairs)
         return Pairs(self.catalogue.queries.text(query_of(pairs)), titles, fields)
+
+    def _cells(self, field: str, pairs: np.ndarray) -> list[str]:
+        """Each pair's first filled cell in a column of the runs or labels."""
+        cells: dict[int, str] = {}
+        for source in self.inputs.paired:
+            if source.holds(column_of(field, source.columns)):
+                own = self.catalogue.pairs(source)
+                rows = np.flatnonzero(np.isin(own, pairs))
+                found = read_fields(source.table.take(rows), source.columns, [field])[field]
+                cells = {pair: cell for pair, cell in zip(own[rows].tolist(), found, strict=True) if cell} | cells
+        return [cells.get(pair, "") for pair in pairs.tolist()]
 
     def ask(self, pairs: np.ndarray, known: Judgements | None = None) -> tuple[np.ndarray, pa.Table | None]:
         """The pairs that have text for the cascade, and its answers. People's ``known`` grades inform their queries."""
@@ -143,6 +156,9 @@ class JudgedRuns:
         grades = answers["grade"].to_numpy()
         self.labels = self.labels.plus(pairs, grades)
         self.notes.append(f"The cascade in {self.model.workdir.root} labelled {(grades >= 0).sum():,} pairs.")
+        needs = answers["needs_judge"].filter(grades >= 0).drop_null().to_pylist()
+        if needs:
+            self.notes.append(f"{len(needs):,} of them lack the grade of {needs[0]}, so a cheaper stage answered.")
         if failed := answers["reason"].drop_null().to_pylist():
             self.notes.append(f"{len(failed):,} pairs stay unjudged, the first because {failed[0]}.")
         if not self.model.cascade.checked:

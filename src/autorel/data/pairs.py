@@ -18,6 +18,8 @@ PREFIX = "field:"
 """Marks a field's column in a stored table. It cannot clash with a stage's columns, as no stage name has a colon."""
 TITLE_FIELDS = "title:fields"
 """The field that has the name and text of each column of ``columns.title``. It is empty if there is only one."""
+JUDGE = "judge:"
+"""Marks a field that holds a judge's answers. Pairs that lack its column count as not graded by that judge yet."""
 BOUNDARY, AFTER_NAME = "\x1f", "\x1e"
 """These divide that field. Python counts both as white space, so no cleaned text holds them."""
 
@@ -81,8 +83,8 @@ class Pairs:
         return Pairs(queries, titles, dict(zip(self.fields, fields, strict=True)))
 
     def select(self, fields: Sequence[str]) -> "Pairs":
-        """The same pairs with only these fields, all of which but `TITLE_FIELDS` they must have."""
-        if missing := [name for name in fields if name not in self.fields and name != TITLE_FIELDS]:
+        """The same pairs with only these fields, which they must have unless `is_optional`."""
+        if missing := [name for name in fields if name not in self.fields and not is_optional(name)]:
             rename = f", or name yours with columns.{missing[0]}=NAME" if missing[0] in IDS else ""
             raise AutorelError(f"A stage reads the column {missing[0]!r}, which these pairs lack. Add it{rename}.")
         selected = {name: self.fields[name] if name in self.fields else [""] * len(self) for name in fields}
@@ -103,9 +105,13 @@ def short_titles(table: pa.Table) -> list[str]:
     return Pairs.stored(table, [TITLE_FIELDS]).short_titles
 
 
+def is_optional(field: str) -> bool:
+    return field == TITLE_FIELDS or field.startswith(JUDGE)
+
+
 def column_of(name: str, columns: Columns) -> str:
     """The user's name for the column that holds a field."""
-    return getattr(columns, name) if name in IDS else name
+    return getattr(columns, name) if name in IDS else name.removeprefix(JUDGE)
 
 
 def read_fields(table: pa.Table, columns: Columns, names: Iterable[str]) -> dict[str, list[str]]:

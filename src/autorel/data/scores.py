@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from autorel.console import say
-from autorel.data.conversions import Conversion, GradeConversion, ScoreConversion, numbered, scale_of
+from autorel.data.conversions import Cells, Conversion, GradeConversion, ScoreConversion, numbered, scale_of
 from autorel.data.grades import Scale, infer_scale
 from autorel.data.kept_columns import with_kept_columns
 from autorel.data.pairs import read_fields, with_fields
@@ -24,6 +24,7 @@ from autorel.tables.text import query_groups
 STAGE_COLUMN = re.compile(r"(.+)\.(?:p(\d+)|(grade|score))", re.IGNORECASE)
 CONVERSIONS: dict[int | str, type[Conversion]] = {"grade": GradeConversion, "score": ScoreConversion}
 SUM_TOLERANCE = 0.02
+MANY_LEFT_OUT = 0.1
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,23 @@ class Scores:
     def sample(self, rows: int) -> "Scores":
         taken = np.sort(np.random.default_rng(0).permutation(len(self))[:rows])
         return Scores(self.table.take(taken), self.stages, self.grades)
+
+    def complete(self) -> "Scores":
+        """The rows that every stage scored. A made-up answer for the others would distort the calibration."""
+        lacking = np.isnan(self.probabilities).any(2)
+        if not (failed := lacking.any(0)).any():
+            return self
+        each = zip(self.stages, lacking.sum(1), strict=True)
+        counts = ", ".join(f"{stage} lacks {count:,}" for stage, count in each if count)
+        if (failed | (self.table["split"].to_numpy() != "calibration")).all():
+            raise AutorelError(
+                f"No calibration row has an answer from every stage: of {len(self):,} held-out rows, {counts}. "
+                "Have the same pairs graded by all, or leave a stage out with stages=[…]."
+            )
+        say(f"Left out {failed.sum():,} held-out rows that a stage failed to score or has no grade for: {counts}.")
+        if failed.mean() > MANY_LEFT_OUT:
+            say("The figures describe only the other rows. Unless those are a random sample, fill in the rest.")
+        return Scores(self.table.filter(~failed), self.stages, self.grades)
 
     @cached_property
     def probabilities(self) -> np.ndarray:
@@ -114,12 +132,14 @@ def read_score_table(
     for stage, columns in found.items():
         if (kind := next(iter(columns))) in CONVERSIONS:
             where = f"{path}, column {stage}.{kind}"
-            conversions[stage] = CONVERSIONS[kind].fit(columns[kind], splits == CALIBRATION, scale, where)
+            conversions[stage] = CONVERSIONS[kind].fit(columns[kind].filter(splits == CALIBRATION), scale, where)
             probabilities = conversions[stage].probabilities(columns[kind], where)
         else:
-            probabilities = _checked([columns[grade] for grade in range(len(scale))], splits, stage, path)
+            in_order = [columns[grade] for grade in range(len(scale))]
+            probabilities = checked_probabilities(in_order, splits == TRAIN, stage, path)
         table = with_stage(table, stage, probabilities)
-    return ScoreTable(Scores(table.filter(splits != TRAIN), list(found), len(scale)), scale, conversions)
+    scores = Scores(table.filter(splits != TRAIN), list(found), len(scale))
+    return ScoreTable(scores.complete(), scale, conversions)
 
 
 def _stage_columns(source: pa.Table, stages: Sequence[str] | None, path: str) -> dict[str, StageColumns]:
@@ -164,9 +184,10 @@ def _labels(cells: list[str], scale: Scale | None, count: int | None, path: str)
     return labels, scale
 
 
-def _checked(columns: list[pa.ChunkedArray], splits: np.ndarray, stage: str, path: str) -> np.ndarray:
+def checked_probabilities(columns: Sequence[Cells], unchecked: np.ndarray, stage: str, path: str) -> np.ndarray:
+    """One column for each grade as a (rows, grades) array. The rows in the mask ``unchecked`` may hold anything."""
     values = np.column_stack([to_numbers(column, f"{path}, stage {stage}") for column in columns])
-    valid = (values >= 0).all(1) & (np.abs(values.sum(1) - 1) <= SUM_TOLERANCE) | (splits == TRAIN)
+    valid = (values >= 0).all(1) & (np.abs(values.sum(1) - 1) <= SUM_TOLERANCE) | unchecked
     if not valid.all():
         row = int(np.argmin(valid))
         raise AutorelError(

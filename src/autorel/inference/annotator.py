@@ -121,6 +121,7 @@ class Annotator:
         -------
         table
             ``grade``, ``confidence`` and ``stage`` for each pair in order, and ``reason`` if any is ungraded.
+            With judges, ``needs_judge`` names the one whose grade a pair should have had.
             For sequences it is an Arrow table; for a table, one of the same kind with its columns too.
         """
         if decide not in get_args(Decide):
@@ -168,7 +169,9 @@ class Annotator:
 
 
 def _read_known(tables: Any, labeller: Labeller, state: ProjectState) -> Known:
-    known = KnownFiles(tables, state.columns, state.ignore or [], state.encoding).read(labeller.cascade.scale)
+    files = KnownFiles(tables, state.columns, state.ignore or [], state.encoding)
+    files.fields = labeller.fields
+    known = files.read(labeller.cascade.scale)
     labeller.known_model(known)  # If it must be fitted, no later call waits for that.
     return known
 

@@ -41,6 +41,7 @@ class UniquePairs:
         """For each row: ``grade`` (an index on the scale, or -1), ``confidence``, ``stage`` and ``reason``.
 
         ``informed`` marks the rows that known grades informed, and `distributions` reads the column ``distribution``.
+        ``needs_judge`` names a judge whose grade the row should have had.
         """
         grade, human, state = self._grade.copy(), self._grade >= 0, routed.routing.state
         confidence = np.where(human, 1.0, np.nan)
@@ -51,16 +52,21 @@ class UniquePairs:
         size, informed = len(cascade.grades), np.zeros(len(grade), bool)
         chances = np.where(human[:, None], np.eye(size)[grade], np.nan)
         chances[self._routed], informed[self._routed] = routed.routing.distributions(size), routed.routing.informed
+        wanted = np.full(len(grade), None, object)
+        wanted[self._routed] = np.array([*cascade.names, None], object)[routed.routing.wanted]
         causes = {self._routed[row]: cause for row, cause in routed.failures.items()}
         for index in np.flatnonzero(grade < 0).tolist():
             query, title = self._unique.queries[index], self._unique.titles[index]
             reason[index] = _reason(query, title, stage[index], causes.get(index, "it gave no usable answer"))
+            if wanted[index]:
+                reason[index] = f"the column of {wanted[index]} is empty or missing"
             stage[index] = None
         columns = {
             "grade": pa.array(grade),
             "confidence": pa.array(confidence, mask=(grade < 0) if cascade.checked else ~human),
             "stage": pa.array(stage, pa.string()),
             "reason": pa.array(reason, pa.string()),
+            "needs_judge": pa.array(wanted, pa.string()),
             "informed": pa.array(informed),
             "distribution": pa.FixedSizeListArray.from_arrays(chances.ravel(), size),
         }

@@ -14,7 +14,7 @@ from autorel.console import say
 from autorel.data.grades import Scale
 from autorel.data.joining import Joiner
 from autorel.data.labels import read_ratings
-from autorel.data.pairs import TITLE_FIELDS, Pairs
+from autorel.data.pairs import JUDGE, TITLE_FIELDS, Pairs
 from autorel.data.ratings import precedence
 from autorel.data.titles import require_varied_titles
 from autorel.errors import AutorelError
@@ -43,12 +43,14 @@ class KnownFiles:
     """What ``known=`` names. A work directory stands for its labels and its reviewed grades.
 
     Where they disagree on a pair, the files outrank reviewed grades, and those outrank the labels.
+    Set ``fields`` to those that the cascade reads, so that any judges' grades are kept with people's.
     """
 
     def __init__(
         self, tables: Any, columns: Columns, ignore: Sequence[str], encoding: str, joiner: Joiner | None = None
     ) -> None:
         self.columns, self.ignore, self.encoding, self._joiner = columns, ignore, encoding, joiner or Joiner()
+        self.fields: Sequence[str] = ()
         if isinstance(tables, Mapping):
             tables = list(tables.values())
         several = isinstance(tables, list | tuple)
@@ -66,14 +68,14 @@ class KnownFiles:
         return [*self.files, *(File.at(str(path)) for workdir in self.workdirs for path in _graded_files(workdir))]
 
     def read(self, scale: Scale, informs: bool = True) -> Known:
-        known = Known({}, informs)
+        known, fields = Known({}, informs), [TITLE_FIELDS, *(name for name in self.fields if name.startswith(JUDGE))]
         for workdir in self.workdirs:
-            known = known.plus(_labels(workdir, scale)).plus(_reviewed(workdir, scale))
+            known = known.plus(_labels(workdir, scale, fields)).plus(_reviewed(workdir, scale))
         if not self.files:
             return known
         table = concatenate([self._table(file) for file in self.files])
         ratings, _ = read_ratings(table, self.columns, scale, self.ignore, ", ".join(file.name for file in self.files))
-        return known.plus(Known.of(Pairs.read(table, self.columns, [TITLE_FIELDS]), ratings, len(scale), informs))
+        return known.plus(Known.of(Pairs.read(table, self.columns, fields), ratings, len(scale), informs))
 
     def _table(self, file: File) -> pa.Table:
         needs = self._joiner.needs(self.columns, "query", "title", "label")
@@ -99,7 +101,7 @@ def _about(table: pa.Table, path: Path) -> _Graded:
         raise documents.damaged(path, error) from error
 
 
-def _labels(workdir: Workdir, scale: Scale) -> Known:
+def _labels(workdir: Workdir, scale: Scale, fields: Sequence[str]) -> Known:
     if not _graded_files(workdir):
         raise AutorelError(f"The work directory {workdir.root} holds no grades by people. Give known= a file of them.")
     if not workdir.labels.exists():
@@ -112,7 +114,7 @@ def _labels(workdir: Workdir, scale: Scale) -> Known:
     labels = table["label"].to_numpy()
     if "by_model" in table.column_names:
         labels = np.where(table["by_model"].to_numpy(), -1, labels)
-    return Known.of(Pairs.stored(table, [TITLE_FIELDS]), labels, len(scale))
+    return Known.of(Pairs.stored(table, fields), labels, len(scale))
 
 
 def _reviewed(workdir: Workdir, scale: Scale) -> Known:

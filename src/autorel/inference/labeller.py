@@ -23,10 +23,12 @@ from autorel.routing.early_exit import WHOLE, ExitRule
 from autorel.routing.known import Evidence, KnownModel
 from autorel.routing.known_fit import fit_known_model
 from autorel.routing.policy import Routing
+from autorel.routing.router import STOP
 from autorel.scoring.exits import ExitBackend
 from autorel.scoring.scorer import UNREADABLE, Scorer
+from autorel.stages.column import ColumnScorer, ColumnStage
 from autorel.stages.heldout import SERVED, fold_scores
-from autorel.stages.kind import fields_read, kind_of
+from autorel.stages.kind import StageKind, fields_read, kind_of
 from autorel.stages.runtime import Runtime
 from autorel.stats import clustered_mean
 from autorel.store.cascades import UNCHECKED, Cascade
@@ -49,6 +51,15 @@ class Routed(NamedTuple):
     failures: dict[int, str]
 
 
+def kinds_on_path(workdir: Workdir, cascade: Cascade) -> dict[int, StageKind]:
+    """The kind of each stage that a cascade asks, in order. Those of a score table are columns."""
+    refs = {stage: cascade.stages[stage] for stage in cascade.routing.rule.path}
+    return {
+        stage: kind_of(workdir.stage_of(ref)) if ref.fingerprint else ColumnStage.of_score_table(ref, cascade.scale)
+        for stage, ref in refs.items()
+    }
+
+
 class Labeller:
     """A cascade with its stages. Threads may share one, and take turns to `route`.
 
@@ -69,7 +80,7 @@ class Labeller:
         weakref.finalize(self, workdir.pin(self.cascade).close)
         self.path = self.cascade.routing.rule.path
         self.runtimes = [runtimes] * len(self.cascade.stages) if isinstance(runtimes, Runtime) else runtimes
-        self.kinds = {stage: kind_of(self._stored(stage)) for stage in self.path}
+        self.kinds = kinds_on_path(workdir, self.cascade)
         self.fields = fields_read(self.kinds.values())
         self.scorers: dict[int, Scorer] = {}
         self.cut = 0
@@ -87,6 +98,11 @@ class Labeller:
     def _stored(self, stage: int) -> Stage:
         return self.workdir.stage_of(self.cascade.stages[stage])  # Not kept, since a refit moves the folder.
 
+    @property
+    def has_judges(self) -> bool:
+        """Whether the cascade asks a stage whose answers come with the pairs."""
+        return any(kind.given for kind in self.kinds.values())
+
     def known_model(self, known: Known) -> KnownModel | None:
         """The model by which these grades inform their queries, if they do. The paper's router never uses one."""
         if not (known and known.informs) or self.cascade.router == "paper":
@@ -101,7 +117,9 @@ class Labeller:
 
     def evidence(self, pairs: Pairs, known: Known) -> Evidence | None:
         model = self.known_model(known)
-        return known.evidence(pairs, model, self._trained_queries) if model else None
+        first = self.kinds[self.path[0]]
+        reference = first.read if isinstance(first, ColumnStage) else None
+        return known.evidence(pairs, model, self._trained_queries, reference) if model else None
 
     @cached_property
     def _trained_queries(self) -> np.ndarray:
@@ -120,6 +138,8 @@ class Labeller:
 
     def scorer(self, stage: int) -> Scorer:
         with self._lock:
+            if isinstance(column := self.kinds[stage], ColumnStage):  # That of a score table has no folder.
+                return ColumnScorer(column)
             if stage not in self.scorers:
                 kind, stored, runtime = self.kinds[stage], self._stored(stage), self.runtimes[stage]
                 if self.scorers and not kind.has_room(stored, runtime):  # Then the stages take turns.
@@ -166,12 +186,19 @@ class Labeller:
         """Take distinct pairs through the cascade, or stop once the stage ``through`` has scored them.
 
         ``score`` replaces `score`. A pair that a stage cannot read goes on, and the first that can answers alone.
+        A pair that lacks a judge's grade keeps its answer so far. If it has none, a later judge's grade may serve.
         """
         routing, failures = routed = Routed(self.cascade.routing.start(len(pairs), self.evidence(pairs, known)), {})
         for stage in self.path:
             unread = np.array([row for row, cause in failures.items() if cause == UNREADABLE], np.int64)
             for row in unread.tolist():
                 del failures[row]
+            if self.kinds[stage].given:
+                lacking = self.kinds[stage].lacks(pairs)
+                routing.hold(np.flatnonzero(lacking & (routing.state.next == stage)), stage)
+                failures.update(dict.fromkeys(unread[lacking[unread]].tolist(), UNREADABLE))
+                unanswered = (routing.wanted != STOP) & (routing.state.grade < 0)
+                unread = np.union1d(unread[~lacking[unread]], np.flatnonzero(unanswered & ~lacking))
             waiting, scores = routing.waiting(stage), np.full((len(pairs), self.width), np.nan)
             rows = np.sort(np.concatenate([waiting, unread]))
             with self._lock:
@@ -192,6 +219,8 @@ class Labeller:
         cascade = self.cascade
         if not cascade.checked:
             say(UNCHECKED)
+            return self
+        if all(kind.given for kind in self.kinds.values()):
             return self
         servings = [kind.prepare(self._stored(stage), self.runtimes[stage]) for stage, kind in self.kinds.items()]
         backends = [f"{serving.engine}-{serving.precision}" for serving in servings]

@@ -59,6 +59,8 @@ class Output:
         columns = {"grade": scale.decode(grades), "confidence": confidence, "stage": answers["stage"]}
         if not labeller.cascade.checked:
             columns["checked"] = pc.equal(answers["stage"], HUMAN)
+        if labeller.has_judges:
+            columns["needs_judge"] = answers["needs_judge"]
         if self.probabilities:
             chances = distributions(answers)
             for grade, column in zip(scale.values, chances.T, strict=True):

@@ -41,6 +41,7 @@ class JobStats:
         self.agreement = Agreement()
         self.stages: Counter[str] = Counter()
         self.reasons: Counter[str] = Counter()
+        self.wanted: Counter[str] = Counter()
         self.profile: dict[str, Counter] = {name: Counter() for name in ("grades", "confidences", "stages")}
 
     def add(self, answers: pa.Table, earlier: bool = False) -> None:
@@ -51,6 +52,8 @@ class JobStats:
         self.agreement.add(answers.schema.metadata.get(b"agreement", b"[]"))
         self.stages += _counted(answers["stage"])
         self.reasons += _counted(answers["reason"])
+        if self.labeller.has_judges:
+            self.wanted += _counted(answers["needs_judge"])
         own = answers.filter(pc.not_equal(answers["stage"], HUMAN))
         confidences = np.nan_to_num(np.asarray(self.output.decided(own, self.labeller)[1]))
         self.unsure += int((confidences < (self.min_confidence or 0)).sum())
@@ -75,13 +78,20 @@ class JobStats:
             lines.append(f"{count:,} rows are ungraded: {reason}.")
         if any(UNREADABLE in reason for reason in self.reasons):
             lines.append("For text in other scripts, train a stage that reads them: autorel fit stage=multilingual")
+        for name, count in self.wanted.most_common():
+            cost = count * self.cascade.stages[self.cascade.names.index(name)].cost
+            price = f", for about ${cost / 1e6:.3g}," if self.cascade.dollars and cost else ""
+            lines.append(
+                f"{count:,} rows need a grade from {name}, and are marked in needs_judge. "
+                f"Add those grades{price} and run this again."
+            )
         if labeller.cut:
             lines.append(f"{labeller.cut:,} pairs were too long, and were cut for the model only.")
         if self.min_confidence is not None:
             lines.append(
                 f"{self.unsure:,} grades are below min_confidence={self.min_confidence:g}, and marked needs_review."
             )
-        if self.profile["grades"].total() >= DRIFT_ROWS:
+        if self.profile["grades"].total() >= DRIFT_ROWS and not self.wanted:
             lines.append(self._drift(output, labeller))
         return "\n".join([*lines, *self.agreement.summary(self.cascade)])
 

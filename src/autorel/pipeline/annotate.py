@@ -49,6 +49,7 @@ def annotate(settings: AnnotateSettings) -> Any:
         refuse_workdir_file(output)
         check_writable(output)
     labeller = Labeller(project.home, project.runtime)
+    known.fields = labeller.fields
     job = JobSpec(
         inputs=inputs,
         output=output,
@@ -81,4 +82,6 @@ def annotate(settings: AnnotateSettings) -> Any:
     else:
         stats = run_job(job, labeller.rechecked(), settings.restart)
     figures = {"rows": stats.rows, "stages": dict(stats.stages), "ungraded": dict(stats.reasons)}
+    if labeller.has_judges:
+        figures["needs_judge"] = dict(stats.wanted)
     return Result(figures, stats.summary(job.output, labeller))

@@ -21,13 +21,14 @@ from autorel.routing.calibrators import Calibrator, PerClassIsotonic
 from autorel.routing.combiners import Remapped, Separate
 from autorel.routing.crossfit import Sample
 from autorel.routing.early_exit import WHOLE
-from autorel.routing.known_fit import fit_known_model
+from autorel.routing.known_fit import fit_known_models
 from autorel.routing.nested import tune_folds
 from autorel.routing.search import Fixed, Optuna, Search, Sweep
 from autorel.routing.skill import majority_accuracy
 from autorel.routing.tuning import Tuner
 from autorel.settings.project import CascadeSettings, RoutingSettings
 from autorel.settings.values import as_numbers, checked
+from autorel.stages.kind import kind_of
 from autorel.store.cascades import Cascade, sample_of
 
 
@@ -107,7 +108,9 @@ class RoutingSpec:
             if not project.settings.force:
                 tuned.skill.require()
             if self.router != "paper":
-                tuned.policy.known = fit_known_model(tuned.policy, rows, self.seed, reference=dataset is None)
+                first = stages.members[tuned.policy.rule.path[0]].name
+                is_column = dataset is None or kind_of(project.stage(first)).given
+                tuned.policy.known = fit_known_models(tuned.policy, rows, self.seed, is_column)
             state = tuned.policy.route(sample.probabilities)
             pooled = dataset.labelled.pooled if dataset else _is_pooled(stages.scores)
             cascade = Cascade(

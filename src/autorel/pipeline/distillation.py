@@ -15,6 +15,7 @@ from autorel.inference.known import Known
 from autorel.inference.labeller import Labeller
 from autorel.pipeline.lineup import dollars_per_million
 from autorel.pipeline.project import Project
+from autorel.pipeline.teaching import ask_judge
 from autorel.routing.calibrators import Temperature
 from autorel.routing.crossfit import Sample
 from autorel.routing.search import Sweep
@@ -45,6 +46,8 @@ def teach(
     else:
         stages = [] if waiting is None else _renewed_stages(project, labelled, student, waiting)
     teachers = stages or project.home.stages_in(project.home.cascade())
+    if not teachers:
+        raise AutorelError("The cascade was tuned on a score table, so it cannot teach. Use autorel fit judges=[…].")
     if (query := leaked_query(teachers, labelled)) is not None:
         remedy = f"autorel train stage={teachers[0].info.name}" if stages else "autorel fit"
         raise AutorelError(
@@ -52,7 +55,9 @@ def teach(
             f"them on to {student}. Retrain it first: {remedy}"
         )
     pairs = _read_unlabelled(unlabelled, project, labelled, [*fields_read(map(kind_of, teachers)), TITLE_FIELDS])
-    if stages:
+    if len(stages) == 1 and not kind_of(stages[0]).trains:
+        targets = ask_judge(stages[0], labelled, project.runtime, pairs)
+    elif stages:
         targets = _ask_stages(stages, labelled, project.runtime, pairs)
     else:
         targets = _ask_cascade(Labeller.load(project.home, project.runtime), labelled, pairs)

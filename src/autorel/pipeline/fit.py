@@ -1,5 +1,7 @@
 """``fit``: train what is out of date, tune the cascade and evaluate it."""
 
+from typing import Any
+
 from autorel.console import say
 from autorel.errors import AutorelError, suggest
 from autorel.pipeline import lineup
@@ -8,9 +10,11 @@ from autorel.pipeline.command import Result, command
 from autorel.pipeline.dataset import Dataset
 from autorel.pipeline.distillation import complete_students
 from autorel.pipeline.evaluate import report_on
+from autorel.pipeline.judges import judge_keys, require_prices, with_judges
 from autorel.pipeline.presets import options, preset
 from autorel.pipeline.project import Project
 from autorel.pipeline.stage_spec import StageSpec
+from autorel.pipeline.students import DEFAULT_STUDENT, Teaching, payback
 from autorel.pipeline.tracking import tracking
 from autorel.routing.exit_margin import can_certify
 from autorel.routing.search import Fixed
@@ -47,29 +51,32 @@ def fit(settings: FitSettings) -> Result:
     routing = RoutingSpec(project)
     default = _default_stages(project, routing)
     specs = {spec.name: spec for spec in _stage_specs(project, default)}
-    if project.state.stages or settings.given.get("stage"):
+    teaching, kinds = Teaching(project, specs), [spec.kind for spec in specs.values()]
+    if project.state.stages or settings.given.get("stage") or (settings.sets("judges", "unlabelled") and not default):
         project.state.stages = list(specs)
     if project.state.stages or not project.stage_names():  # Fail before training, not after.
-        lineup.given_costs(project, list(specs))
+        if lineup.user_costs(project, list(specs)) is None:
+            require_prices(kinds)
         if isinstance(routing.search, Fixed):
             routing.search.rule(tuple(range(len(specs))))
 
-    kinds = [spec.kind for spec in specs.values()]
     dataset = Dataset(project, fields_read(kinds), trains=any(kind.trains for kind in kinds))
     complete_students(project.home)
     with tracking(settings, project.home) as tracker:
         bases = {name: spec.kind.built_on for name, spec in specs.items()}
         infos = {name: project.stage(name).info for name in project.stage_names()}
-        for name in teachers_first(list(specs), infos, bases):
+        for name in teaching.in_order(teachers_first(list(specs), infos, bases)):
             spec, base = specs.pop(name), bases[name]
             if default and base and name not in infos and (why := _why_no_exits(project, dataset, base)):
                 say(f"{base} gets no early exits: {why}.")
             else:
-                spec.update(project, dataset, tracker, waiting=specs)
+                teaching.applied(spec, dataset).update(project, dataset, tracker, waiting=specs)
         tuned = routing.build(project, dataset, tracker)
         if settings.trial:  # A trial is ranked without the test rows.
             return tuned
         say(tuned.summary)
+        if note := payback(project, project.out.cascade()):
+            say(note)
         return report_on(project.out, tracker)
 
 
@@ -77,7 +84,7 @@ def _default_stages(project: Project[FitSettings], routing: RoutingSpec) -> list
     """The line-up if the user has chosen none, and no earlier command has made another."""
     settings, names = project.settings, project.stage_names()
     default = DEFAULT_STAGES if routing.suits_exits(project) and not settings.costs else SEPARATE_STAGES
-    if settings.given.get("stage") or project.state.stages:
+    if settings.given.get("stage") or project.state.stages or settings.judges:
         return []
     unfinished = default == DEFAULT_STAGES and {*names} <= {*default} and not project.home.has_cascade()
     return default if unfinished or not names else []
@@ -101,13 +108,20 @@ def _stage_specs(project: Project[FitSettings], default: list[str]) -> list[Stag
     if given.get("stage") and given.get("stages"):
         raise AutorelError("Give either stage= or stages=[…], not both.")
     names = [given["stage"]] if given.get("stage") else project.state.stages or default or project.stage_names()
+    names = with_judges(project, names)
+    judges, retaught = judge_keys(project, names), project.settings.sets("unlabelled")
     if "stage.name" in given and len(names) > 1:
         raise AutorelError("stage.name would give every stage one name. Use it with autorel train.")
     shared = {key: value for key, value in given.items() if within(key, (*ORIGIN_KEYS, "trainer")) and key != "stage"}
-    specs, unused = [], {key for key in shared if key.startswith("stage.")}
-    for name in lineup.checked_names(names):
-        if name in project.stage_names():
+    shared.pop("unlabelled", None)
+    possible, unused = set[str](), {key for key in shared if key.startswith("stage.")}
+
+    def spec_of(name: str, offered: dict[str, Any]) -> StageSpec:
+        if name in judges:
+            own = judges[name]
+        elif name in project.stage_names():
             own = stored_keys(project.stage(name))
+            own = {key: value for key, value in own.items() if not (retaught and key in ("teacher", "unlabelled"))}
             if kept := [f"{key}={as_typed(own[key])}" for key in own if key not in {"stage", "stage.name", *shared}]:
                 say(f"{name} keeps {' '.join(kept)} from its last training.")
         elif name in options("stage"):
@@ -116,9 +130,16 @@ def _stage_specs(project: Project[FitSettings], default: list[str]) -> list[Stag
             known = [*options("stage"), *project.stage_names()]
             raise AutorelError(f"There is no stage {name}.{suggest(name, known)} The choices are {', '.join(known)}.")
         fitting = {key for key, _ in flatten(preset("stage", own.get("stage"), "minilm"), "stage.")}
-        unused -= fitting
-        taken = {key: value for key, value in shared.items() if key in fitting or not key.startswith("stage.")}
-        specs.append(StageSpec.from_keys(own | taken))
+        unused.difference_update(fitting)
+        possible.update(fitting)
+        return StageSpec.from_keys(
+            own | {key: offered[key] for key in offered if key in fitting or not key.startswith("stage.")}
+        )
+
+    specs = [spec_of(name, shared) for name in lineup.checked_names(names)]
+    if given.get("unlabelled") is not None and not given.get("stages") and not any(spec.kind.trains for spec in specs):
+        # The student takes only the stage.* keys that its teachers do not have.
+        specs.insert(0, spec_of(DEFAULT_STUDENT, {key: shared[key] for key in shared.keys() - possible}))
     for key in unused:
-        raise AutorelError(f"No stage in the line-up has the key {key}.{suggest(key, fitting)}")
+        raise AutorelError(f"No stage in the line-up has the key {key}.{suggest(key, possible)}")
     return specs

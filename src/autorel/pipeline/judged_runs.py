@@ -7,6 +7,7 @@ import numpy as np
 
 from autorel.comparison.cascade_labels import CascadeLabels
 from autorel.comparison.judged_runs import AuditPlan, Inputs, JudgedRuns
+from autorel.console import say
 from autorel.errors import AutorelError
 from autorel.pipeline.inputs import grading_of, order_of, refuse_idle_keys, sources_of
 from autorel.pipeline.project import Project
@@ -27,9 +28,11 @@ NOT_RANDOM = (ADAPTIVE, "informative", "suspect", "disputed")
 
 def read_runs(project: Project[RunSettings], reach: int = 0) -> JudgedRuns:
     """Nothing is labelled yet. Each query's results are kept to the depth that is labelled, or to ``reach``."""
-    settings, ignore, home = project.settings, project.state.ignore, project.home
+    settings, ignore = project.settings, project.state.ignore
     settings.require("runs", "[old.run,new.run]")
-    has_cascade = home.has_cascade() and bool(home.cascade().stages[0].fingerprint)
+    runs, named = sources_of(project, "runs"), settings.sets("columns.label")
+    model = _cascade_for(runs, project)
+    has_cascade = model is not None
     if not has_cascade or not settings.annotate:
         reason = "with annotate=false" if has_cascade else f"without a cascade in {settings.workdir}"
         settings.refuse([*LABELLING, "annotate"] if settings.annotate else LABELLING, reason)
@@ -37,7 +40,6 @@ def read_runs(project: Project[RunSettings], reach: int = 0) -> JudgedRuns:
     if depth < k:
         raise AutorelError(f"depth={depth} would leave part of the top {k} unjudged. Give {k} or more.")
 
-    runs, named = sources_of(project, "runs"), settings.sets("columns.label")
     labels = [model_ratings(each, ignore, named, settings.human is not None) for each in sources_of(project, "labels")]
     human = [human_ratings(source, ignore) for source in sources_of(project, "human")]
     texts = sources_of(project, "queries"), sources_of(project, "products")
@@ -58,9 +60,20 @@ def read_runs(project: Project[RunSettings], reach: int = 0) -> JudgedRuns:
             f"{settings.command} needs labels=, as in labels=graded.parquet, without a cascade in {settings.workdir}."
             + " If nothing is graded yet, list the grades with grades=[…]." * (settings.command == "review")
         )
-    model = CascadeLabels(home, project.runtime) if has_cascade else None
     labelled_depth = depth if has_cascade and settings.annotate else None
     return JudgedRuns(inputs, grading, k, model, labelled_depth, max(depth, reach))
+
+
+def _cascade_for(runs: Sequence[InputTable], project: Project[RunSettings]) -> CascadeLabels | None:
+    """The work directory's cascade, unless it starts from a judge whose column no run has."""
+    if not project.home.has_cascade():
+        return None
+    model = CascadeLabels(project.home, project.runtime)
+    if (columns := model.starts_from()) and not any(run.holds(*columns) for run in runs):
+        if project.settings.annotate:
+            say(f"The cascade in {project.home.root} is not used, since no run has its column {columns[0]}.")
+        return None
+    return model
 
 
 def graded_rows(project: Project[RunSettings], files: Sequence[Ratings]) -> list[tuple[Queue, int]]:

@@ -2,17 +2,16 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
-from autorel.console import say
 from autorel.data.grades import Scale
 from autorel.data.scores import Scores, read_score_table, with_stage
 from autorel.errors import AutorelError
 from autorel.pipeline.dataset import Dataset
+from autorel.pipeline.judges import require_prices
 from autorel.pipeline.project import Project
 from autorel.routing.router import MAX_STAGES
 from autorel.settings.project import RoutingSettings
 from autorel.stages.heldout import score_held_out
+from autorel.stages.kind import kind_of
 from autorel.stages.runtime import Runtime
 from autorel.store.cascades import StageRef
 from autorel.store.stages import Serving
@@ -43,7 +42,7 @@ def from_table(project: Project[RoutingSettings]) -> LineUp:
     )
     table = read_score_table(state.scores, state.encoding, project.scale, state.stages)
     names = checked_names(state.stages or table.scores.stages)
-    costs = _user_costs(project, names)
+    costs = user_costs(project, names)
     if costs is None:
         raise AutorelError(f"A score table needs each stage's cost: costs=[…] for {', '.join(names)}, in that order.")
     members = [
@@ -60,19 +59,17 @@ def from_stages(project: Project[RoutingSettings], dataset: Dataset, runtime: Ru
         probabilities, serving = score_held_out(stage, labelled, runtime)
         table = with_stage(table, stage.info.name, probabilities)
         served = (serving.engine, serving.precision, serving.pairs_per_second, serving.gpu)
-        members.append(
-            StageRef(stage.info.name, dollars_per_million(serving, state.price_hour), stage.info.fingerprint, *served)
-        )
+        cost, score_only = dollars_per_million(serving, state.price_hour), kind_of(stage).score_only
+        members.append(StageRef(stage.info.name, cost, stage.info.fingerprint, *served, score_only=score_only))
     if not state.stages:
         members.sort(key=lambda ref: ref.cost)
     names = [ref.name for ref in members]
-    costs = _user_costs(project, names)
+    costs = user_costs(project, names)
+    if costs is None:
+        require_prices([kind_of(project.stage(name)) for name in names])
     for ref, cost in zip(members, costs or [], strict=False):
         ref.cost = cost
-    scores = Scores(table, names, len(labelled.scale))
-    if (failed := np.isnan(scores.probabilities).any((0, 2))).any():
-        say(f"Left out {failed.sum():,} held-out rows that a stage failed to score.")
-        scores = Scores(table.filter(~failed), names, scores.grades)
+    scores = Scores(table, names, len(labelled.scale)).complete()
     return LineUp(members, scores, labelled.scale, costs is None, labelled.generated)
 
 
@@ -93,7 +90,7 @@ def dollars_per_million(serving: Serving, price_hour: float | None) -> float:
     return (usual if price_hour is None else price_hour) / 3600 / serving.pairs_per_second * 1e6
 
 
-def given_costs(project: Project[RoutingSettings], names: list[str]) -> None:
+def _given_costs(project: Project[RoutingSettings], names: list[str]) -> None:
     """Tie ``costs=`` to the stages' names, so that they outlast a change of order."""
     settings = project.settings
     if settings.sets("costs"):
@@ -105,8 +102,8 @@ def given_costs(project: Project[RoutingSettings], names: list[str]) -> None:
         project.state.costs = dict(zip(names, costs or [], strict=False))
 
 
-def _user_costs(project: Project[RoutingSettings], names: list[str]) -> list[float] | None:
-    given_costs(project, names)
+def user_costs(project: Project[RoutingSettings], names: list[str]) -> list[float] | None:
+    _given_costs(project, names)
     known = project.state.costs
     if missing := [name for name in names if name not in known]:
         if len(missing) < len(names):

@@ -69,6 +69,7 @@ class Project(Generic[S]):
 
     def _apply_data_keys(self, settings: ProjectSettings) -> None:
         state, data = self.state, settings.data
+        settings.refuse([] if settings.command == "fit" else ["price.judges"], f"in {settings.command}; give it to fit")
         if "hour" in settings.price:
             state.price_hour, state.costs = settings.price["hour"], {}
         if isinstance(data, Mapping):

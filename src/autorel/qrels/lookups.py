@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from autorel.console import say
 from autorel.data.joining import Joiner
-from autorel.data.pairs import IDS, TITLE_FIELDS, read_fields
+from autorel.data.pairs import IDS, TITLE_FIELDS, is_optional, read_fields
 from autorel.errors import AutorelError
 from autorel.qrels.catalogue import Catalogue, product_of
 from autorel.qrels.inputs import LOCALE_COLUMNS, PRODUCT, QUERY, USUAL, Entity, InputTable, read_input
@@ -43,7 +43,7 @@ class Lookups(Joiner):
         self._given = {entity: find_files(tables, entity.key) for entity, tables in given.items()}
         self._tables = {entity: tables for entity, tables in (dict(remembered) | self._given).items() if tables}
         self.files = [file for files in self._given.values() for file in files]
-        self._fields = [{name: ""} for name in fields if name not in (*IDS, TITLE_FIELDS)]
+        self._fields = [{name: ""} for name in fields if name not in IDS and not is_optional(name)]
         self._loaded: dict[Entity, list[tuple[InputTable, pa.ChunkedArray | None]]] = {}
         self._reported: set[Entity] = set()
 

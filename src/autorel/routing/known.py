@@ -56,24 +56,27 @@ class KnownModel(msgspec.Struct, omit_defaults=True):
     """The weights of the similarities, and an update for each set of stages that can have scored a pair.
 
     There are no ``updates`` if known grades did not help on the calibration rows. With a ``reference`` stage, the
-    evidence needs that stage's probabilities for the known pairs too.
+    evidence needs that stage's probabilities for the known pairs too. A cascade stores such a model as
+    ``with_reference``, beside one that serves the queries whose known pairs lack them.
     """
 
     kernel: np.ndarray
     updates: list[KnownUpdate]
     reference: int | None = None
+    with_reference: "KnownModel | None" = None
 
 
 class Evidence(NamedTuple):
     """What known grades say about a batch of pairs.
 
     ``features`` has each pair's `KnownQuery.evidence`, or NaN if its query has no known grade. ``trained`` marks the
-    pairs whose query the stages were trained on.
+    pairs whose query the stages were trained on. The evidence in ``better`` replaces this for the pairs that it covers.
     """
 
     model: KnownModel
     features: np.ndarray
     trained: np.ndarray
+    better: "Evidence | None" = None
 
     def predict(
         self, stages: StagePath, probabilities: Sequence[np.ndarray], rows: np.ndarray
@@ -82,6 +85,11 @@ class Evidence(NamedTuple):
         update, features = next(each for each in self.model.updates if each.stages == stages), self.features[rows]
         distribution = update.distribution(probabilities, features, self.trained[rows])
         gains = update.gains.predict(gain_features(probabilities, features, distribution)) if update.gains else {}
+        if self.better and (covered := ~np.isnan(self.better.features[rows, 0, 0])).any():
+            scores = [stage[covered] for stage in probabilities]
+            better, distribution[covered] = self.better.predict(stages, scores, rows[covered])
+            for more, gain in better.gains.items():
+                gains[more][covered] = gain
         return Prediction(distribution.argmax(1), distribution.max(1), gains), distribution
 
 

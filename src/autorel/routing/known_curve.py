@@ -55,6 +55,7 @@ def accuracy_by_known(policy: Policy, scores: Scores, seed: int = 0) -> list[Kno
     """
     if not (model := policy.known) or not model.updates:
         return []
+    model = model.with_reference or model
     queries, rng = labelled_queries(scores, model.reference), np.random.default_rng(seed)
     sizes = np.array([len(query.rows) for query in queries])
     # As many known grades as leave at least half of the pairs in queries that are large enough.

@@ -50,6 +50,14 @@ def fit_known_model(policy: Policy, scores: Scores, seed: int = 0, reference: bo
     return KnownModel(kernel, updates, stage)
 
 
+def fit_known_models(policy: Policy, scores: Scores, seed: int, first_is_column: bool) -> KnownModel:
+    """The model to store. If the first stage is a column, it holds a second one for known files with that column."""
+    model = fit_known_model(policy, scores, seed)
+    if first_is_column and model.updates and (better := fit_known_model(policy, scores, seed, reference=True)).updates:
+        model.with_reference = better
+    return model
+
+
 def _of(path: StagePath, probabilities: np.ndarray) -> list[np.ndarray]:
     return [probabilities[stage] for stage in path]
 

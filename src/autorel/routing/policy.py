@@ -6,7 +6,7 @@ import numpy as np
 from autorel.routing.combiners import Combiner
 from autorel.routing.known import Evidence, KnownModel
 from autorel.routing.logistic import binary_loss, fit_line, logit, sigmoid
-from autorel.routing.router import VOTE, Prediction, RouteState, Rule, StagePath, path_of
+from autorel.routing.router import STOP, VOTE, Prediction, RouteState, Rule, StagePath, path_of
 
 MIN_LIKELIHOOD_GAIN = 3.0
 """The gain in log-likelihood that two parameters reach by chance one time in twenty."""
@@ -52,9 +52,16 @@ class Routing:
         self._updated = np.zeros(evidence.features.shape[:2] if evidence else (rows, 0))
         self.state = RouteState(policy.rule, rows)
         self.scores: dict[int, np.ndarray] = {}
+        self.wanted = np.full(rows, STOP, np.int8)
+        """For a pair that was held, the stage that it would have gone to."""
 
     def waiting(self, stage: int) -> np.ndarray:
         return self.state.waiting(stage)
+
+    def hold(self, rows: np.ndarray, stage: int) -> None:
+        """End the route of waiting pairs that this stage cannot score yet. They keep their answers so far, if any."""
+        self.state.next[rows], self.wanted[rows] = STOP, stage
+        self.informed[rows] &= self.state.grade[rows] >= 0
 
     def give(self, stage: int, probabilities: np.ndarray) -> None:
         """Take one row of probabilities for each waiting pair; a row of NaN leaves its pair ungraded."""
@@ -83,7 +90,7 @@ class Routing:
         state = self.state
         state.advance(VOTE, self._predict)
         for mask, (slope, intercept) in self.policy.exits.items():
-            rows = (state.scored_by == mask) & ~self.informed
+            rows = (state.scored_by == mask) & ~self.informed & (self.wanted == STOP)
             state.confidence[rows] = sigmoid(slope * logit(state.confidence[rows]) + intercept)
         return state
 

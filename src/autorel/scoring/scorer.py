@@ -8,11 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from autorel.data.pairs import Pairs
+from autorel.scoring.prompted.budget import Budget
 
 STEP_SECONDS = 6.0
 FIRST_STEP = 64
 UNREADABLE = "the query or title is mostly characters that its tokenizer does not know"
 """The one failure that asking again cannot mend."""
+NOT_GIVEN = "its cell is empty"
+"""Why a judge's column gives no answer. It is no failure: the grade has not been bought yet."""
 
 
 class Scorer(ABC):
@@ -22,6 +25,9 @@ class Scorer(ABC):
 
     remembered = 0
     """How many were answered from a cache."""
+
+    budget: Budget | None = None
+    """The spending cap, if this is a paid service."""
 
     def clock(self) -> float:
         """Seconds from some start, by which to measure this scorer's speed."""

@@ -18,6 +18,7 @@ class TargetKeys(TypedDict, total=False):
 
 class PriceKeys(TypedDict, total=False):
     hour: Annotated[Amount | None, "The machine's price an hour; by default, $0.05 a core or $2.50 a GPU."]
+    judges: Annotated[list[Amount] | None, "In `fit`, each judge's price in dollars a million pairs."]
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,10 @@ class FitSettings(RoutingSettings, TrainingSettings):
     """
 
     command = "fit"
+    judges: Annotated[
+        list[str] | None, "Columns of another model's grades or scores; each is a stage of that name."
+    ] = None
+    unlabelled: Annotated[Tables, "Pairs on which the small stages learn from the dearest one."] = None
 
 
 @dataclass(frozen=True)

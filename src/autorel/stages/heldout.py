@@ -11,7 +11,7 @@ from autorel.data.labels import Labelled
 from autorel.data.pairs import Pairs, with_fields
 from autorel.data.scores import stage_probabilities, with_stage
 from autorel.errors import AutorelError
-from autorel.scoring.scorer import UNREADABLE, Scorer
+from autorel.scoring.scorer import NOT_GIVEN, UNREADABLE, Scorer
 from autorel.stages.kind import kind_of
 from autorel.stages.runtime import Runtime
 from autorel.store import documents
@@ -91,7 +91,10 @@ def _rows_in(table: pa.Table, pairs: Pairs) -> np.ndarray:
 def _check_failures(name: str, scorer: Scorer, pairs: Pairs, probabilities: np.ndarray) -> int:
     """Refuse a stage that scored too few of the rows. Returns how many it could not read."""
     reasons = [scorer.failure(pairs.take([row])) for row in np.flatnonzero(np.isnan(probabilities).any(1)).tolist()]
-    failures, unreadable = [reason for reason in reasons if reason != UNREADABLE], reasons.count(UNREADABLE)
+    failures, unreadable = (
+        [reason for reason in reasons if reason not in (UNREADABLE, NOT_GIVEN)],
+        reasons.count(UNREADABLE),
+    )
     if unreadable > MAX_UNREADABLE * len(pairs):
         raise AutorelError(
             f"{name} cannot read {unreadable:,} of {len(pairs):,} held-out rows: {UNREADABLE}. "

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
+import numpy as np
 
 from autorel.data.grades import Scale
 from autorel.data.labels import Labelled
@@ -27,6 +28,7 @@ BUILT_IN = {
     "trained": "autorel.stages.finetuned.FineTunedStage",
     "early_exit": "autorel.stages.early_exit.EarlyExitStage",
     "prompted": "autorel.stages.prompted.PromptedStage",
+    "column": "autorel.stages.column.ColumnStage",
 }
 """The built-in classes by their ``kind`` in ``stage.json``. Any other kind is stored as its class's full name."""
 OWN_PRECISION = "own"
@@ -62,6 +64,8 @@ class StageKind(ABC):
     name: str
     trains = False
     """Whether it learns from the training rows, and so takes ``trainer``, ``seed`` and ``teacher``."""
+    given = False
+    """Whether its answers come with the pairs, so that reading them takes no time and spends nothing."""
     path_keys: Sequence[str] = ()
     """The settings that may name a file. They are remembered as absolute paths."""
     warm_up_rows = 0
@@ -85,6 +89,20 @@ class StageKind(ABC):
     def paid(self) -> bool:
         """Whether it spends from ``max_dollars``."""
         return False
+
+    @property
+    def priced(self) -> bool:
+        """Whether its cost is known or can be measured."""
+        return True
+
+    @property
+    def score_only(self) -> bool:
+        """Whether it only ranks pairs, and so has no grade of its own to keep."""
+        return False
+
+    def lacks(self, pairs: Pairs) -> np.ndarray:
+        """A mask of the pairs for which a ``given`` answer has not been bought yet."""
+        return np.zeros(len(pairs), bool)
 
     def unused_keys(self) -> tuple[list[str], str]:
         """The keys that have no effect with these settings, and the reason."""

@@ -28,7 +28,8 @@ UNCHECKED = (
 class StageRef(msgspec.Struct):
     """One stage of the line-up. A column of a score table has no fingerprint, engine or precision.
 
-    ``conversion`` turns a column of grades or scores into probabilities.
+    ``conversion`` turns a column of grades or scores into probabilities. ``score_only`` marks any other stage that
+    has no grade of its own.
     """
 
     name: str
@@ -39,6 +40,7 @@ class StageRef(msgspec.Struct):
     pairs_per_second: float | None = None
     gpu: bool = False
     conversion: Conversion | None = None
+    score_only: bool = False
 
 
 class EarlyExits(msgspec.Struct):
@@ -62,7 +64,9 @@ class EarlyExits(msgspec.Struct):
 def sample_of(rows: Scores, stages: list[StageRef]) -> Sample:
     """Held-out rows of a line-up, as routing takes them."""
     costs = np.array([stage.cost for stage in stages])
-    score_only = tuple(index for index, stage in enumerate(stages) if isinstance(stage.conversion, ScoreConversion))
+    score_only = tuple(
+        index for index, stage in enumerate(stages) if stage.score_only or isinstance(stage.conversion, ScoreConversion)
+    )
     return Sample(rows.probabilities, rows.labels, rows.groups, costs, score_only)
 
 

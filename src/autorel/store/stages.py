@@ -25,6 +25,7 @@ class StageInfo(Document):
     ``inputs`` is a digest of the settings and rows that it was trained with, and ``origin`` the arguments that ask
     for it again. ``trained_as`` is its first fingerprint, if ``stage.serve`` has changed since. ``teachers`` has the
     version of each stage that taught it, and ``base`` is a digest of the local weights that it started from.
+    ``taught_rows`` counts the pairs that its teachers graded for it.
     """
 
     name: str
@@ -39,6 +40,7 @@ class StageInfo(Document):
     trained_as: str = ""
     teachers: dict[str, str] = {}
     base: str = ""
+    taught_rows: int = 0
 
     @property
     def version(self) -> str:

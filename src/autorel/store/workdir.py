@@ -166,12 +166,14 @@ class Workdir:
         raise AutorelError(f"{self.root} has lost the version of {ref.name} that its cascade uses. Run autorel fit.")
 
     def stages_in(self, cascade: Cascade) -> list[Stage]:
-        """The stages that a cascade asks, in order."""
-        return [self.stage_of(cascade.stages[index]) for index in cascade.routing.rule.path]
+        """The stages that a cascade asks, in order. Those of a score table have no folders, and are left out."""
+        refs = [cascade.stages[index] for index in cascade.routing.rule.path]
+        return [self.stage_of(ref) for ref in refs if ref.fingerprint]
 
     def trained_queries(self, cascade: Cascade) -> np.ndarray:
         """The hashes of the queries that shaped a stage which the cascade asks."""
-        return np.concatenate([stage.trained_queries() for stage in self.stages_in(cascade)])
+        hashes = [stage.trained_queries() for stage in self.stages_in(cascade)]
+        return np.concatenate([np.zeros(0, np.uint64), *hashes])
 
     def _retired(self, name: str, fingerprint: str) -> Path:
         return self._inside("history/stages", f"{name}-{fingerprint}")

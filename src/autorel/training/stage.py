@@ -31,6 +31,8 @@ from autorel.training.run import MetricsCallback, read_checkpoint, run
 from autorel.training.upkeep import trained_queries
 
 PROBE_ROWS = {"train": 256, "calibration": 512}
+MIN_ROWS_TO_CHOOSE = 200
+"""With fewer validation rows a taught stage keeps its last weights, since they would pick a checkpoint by chance."""
 MAX_UNREADABLE_SHARE = 0.1
 """Low, because an English tokenizer knows enough single characters to get through most Japanese pairs."""
 
@@ -86,6 +88,8 @@ def train_stage(
 
     rows = sum(map(len, row_sets))
     steps, validations = hardware.schedule(recipe, rows)
+    if distilled and len(validation) < MIN_ROWS_TO_CHOOSE:
+        validations = 1
     grades = list(labelled.scale.names)
     plan = TrainingPlan(
         recipe=recipe,
@@ -140,6 +144,7 @@ def train_stage(
         training_seconds=seconds,
         teachers=teachers,
         base=base,
+        taught_rows=len(distilled or ()),
     )
     documents.save(info, stage.folder / "stage.json")
     say(

@@ -3,7 +3,7 @@
 import threading
 from pathlib import Path
 
-from autorel.errors import AutorelError
+from autorel.errors import CapReached
 
 HEADROOM = 2
 """Once a server has billed more than a request's limits allow, reserve this many times its worst excess."""
@@ -34,7 +34,7 @@ class Budget:
         with self._changed:
             while limit and (self._committed() + limit * self._scale > self.cap or len(self._reserved) > self._bills):
                 if not self._reserved:
-                    raise AutorelError(
+                    raise CapReached(
                         f"Stopped at the spending cap of ${self.cap:g}, with ${self.spent:.4g} spent. "
                         "The answers so far are kept: run it again, or raise stage.max_dollars= "
                         "(in annotate, max_dollars=)."
