@@ -37,9 +37,15 @@ class Problem:
     budget: float | None = None
     useless: StagePath = ()
     """Stages that add nothing to the cheaper ones, so that no pair goes on to them."""
+    shortlist: StagePath = ()
+    """The stages that a sweep may chain, if not all."""
+
+    @property
+    def stages(self) -> StagePath:
+        return self.shortlist or self.predictions.sample.stages
 
     def path_from(self, first: int) -> StagePath:
-        return (first, *(stage for stage in self.predictions.sample.stages[first + 1 :] if stage not in self.useless))
+        return (first, *(stage for stage in self.stages if stage > first and stage not in self.useless))
 
     def reward(self, grades: np.ndarray) -> np.ndarray:
         return self.truth[np.arange(len(grades)), grades]
@@ -99,7 +105,7 @@ def _sweep_prices(problem: Problem) -> list[Rule]:
     cheapest_later = costs[1:][costs[1:] > 0].min(initial=1)
     multipliers = [0, *np.geomspace(1e-4, 1 / cheapest_later, PRICE_STEPS)]
     measured = []
-    for first in sample.stages:
+    for first in problem.stages:
         for multiplier in multipliers:
             measured.append(problem.measure(Prices(problem.path_from(first), tuple((multiplier * costs).tolist()))))
             if len(measured[-1].rule.path) == 1:  # No pair goes on, and none will at a higher price.
@@ -113,8 +119,8 @@ def _sweep_thresholds(problem: Problem) -> list[Rule]:
     Start from the first stage alone. The pairs that a stage passes on add the next stage's cost, and swap their
     answer for the next one. Each round of the loop adds both changes, and the axis of that stage's threshold.
     """
-    stages, costs = problem.predictions.sample.stages, problem.predictions.sample.costs
-    steps = (*stages, VOTE)
+    stages, costs = range(len(problem.stages)), problem.predictions.sample.costs[list(problem.stages)]
+    steps = (*problem.stages, VOTE)
     predictions = [problem.predictions.after(steps[: step + 1]) for step in range(len(steps))]
     rewards = [problem.reward(prediction.grade) for prediction in predictions]
     size = int(min(MAX_THRESHOLDS, GRID_CELLS ** (1 / len(stages))))
@@ -134,7 +140,7 @@ def _sweep_thresholds(problem: Problem) -> list[Rule]:
     rules: list[Rule] = []
     for cell in problem.front(cost.ravel(), accuracy.max(-1).ravel()):
         indices = (*np.unravel_index(cell, cost.shape), best_last[cell])
-        rules.append(Thresholds(stages, tuple(float(grids[stage][indices[stage]]) for stage in stages)))
+        rules.append(Thresholds(problem.stages, tuple(float(grids[stage][indices[stage]]) for stage in stages)))
     return rules
 
 

@@ -15,12 +15,13 @@ from threadpoolctl import threadpool_limits
 
 from autorel.errors import AutorelError
 from autorel.routing.calibrators import Calibrator, PerClassIsotonic, Platt, Uncalibrated
-from autorel.routing.combiners import Fused, Separate, stage_sets
+from autorel.routing.combiners import ALL_SUBSETS_UP_TO, Fused, Separate, stage_sets
 from autorel.routing.crossfit import Fits, Predictions, Sample, remapped_fits
 from autorel.routing.guarantee import Bound, lower_bound
 from autorel.routing.policy import Policy, fit_exits
 from autorel.routing.router import Prices, Rule, StagePath, Thresholds
-from autorel.routing.search import Fixed, Problem, Search
+from autorel.routing.search import Fixed, Problem, Search, Sweep
+from autorel.routing.shortlist import shortlist
 from autorel.routing.skill import Skill, measure_skill
 from autorel.routing.target import Target
 from autorel.stats import ROUNDING, clustered_mean, effective_groups
@@ -79,7 +80,6 @@ class Tuner:
         def separate(default: Calibrator) -> Fits:
             return Fits(sample, lambda rows: Separate.fit(rows.probabilities, rows.labels, calibrator or default))
 
-        sets: list[StagePath] = stage_sets(len(sample.stages)) if router == "fused" else [sample.stages]
         final = calibrator or Uncalibrated()
         remaps = router == "fused" and calibrator is None
 
@@ -90,7 +90,14 @@ class Tuner:
             single = chained = remapped_fits(sample)
         else:
             single, chained = separate(Platt()), separate(PerClassIsotonic())
-        self.fits = {"single": single, "paper": chained, "fused": Fits(sample, fuse, sets if remaps else ())}
+        self.fits = {"single": single, "paper": chained}
+        self.chain = sample.stages
+        """The stages that may follow one another. Any other can only be served alone."""
+        if remaps and isinstance(search, Sweep) and len(self.chain) > ALL_SUBSETS_UP_TO:
+            self.chain = shortlist(single.held_out, self.best_stage)
+        subsets = [tuple(self.chain[place] for place in places) for places in stage_sets(len(self.chain))]
+        sets = subsets if router == "fused" else [self.chain]
+        self.fits["fused"] = Fits(sample, fuse, sets if remaps else ())
 
     @cached_property
     def best_stage(self) -> int:
@@ -116,7 +123,8 @@ class Tuner:
         by_labels = kind != "fused" and (point_estimate or target is None)
         truth = np.eye(sample.probabilities.shape[2])[sample.labels] if by_labels else self._fused_distribution
         priced = kind == "fused"
-        problem = Problem(self.fits[kind].held_out, truth, priced, useless=self._useless_stages if priced else ())
+        useless = self._useless_stages if priced else ()
+        problem = Problem(self.fits[kind].held_out, truth, priced, useless=useless, shortlist=self.chain)
         if kind == "single":
             alone = [problem.measure(Thresholds.alone(stage)) for stage in sample.stages]
             return [measured.rule for measured in sorted(alone, key=lambda measured: -measured.accuracy)]
@@ -136,13 +144,13 @@ class Tuner:
     def _useless_stages(self) -> StagePath:
         """Stages whose gain in cross-validated log-likelihood is under one standard error."""
         sample, predictions = self.sample, self.fits["fused"].held_out
-        likelihoods = [predictions.log_likelihoods(sample.stages[: stage + 1]) for stage in sample.stages]
+        likelihoods = [predictions.log_likelihoods(self.chain[: place + 1]) for place in range(len(self.chain))]
         gains = [clustered_mean(after - before, sample.groups) for before, after in pairwise(likelihoods)]
-        return tuple(stage for stage, (gain, error) in enumerate(gains, 1) if gain <= error)
+        return tuple(stage for stage, (gain, error) in zip(self.chain[1:], gains, strict=True) if gain <= error)
 
     @cached_property
     def _fused_distribution(self) -> np.ndarray:
-        return self.fits["fused"].held_out.distribution(self.sample.stages)
+        return self.fits["fused"].held_out.distribution(self.chain)
 
     def _candidate(self, kind: str, rule: Rule) -> Candidate:
         fits = self.fits[kind]

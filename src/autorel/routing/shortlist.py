@@ -1,0 +1,27 @@
+"""Choosing the few stages of a long line-up that are worth chaining."""
+
+import numpy as np
+
+from autorel.routing.combiners import ALL_SUBSETS_UP_TO
+from autorel.routing.crossfit import Predictions
+from autorel.routing.logistic import log
+from autorel.routing.router import StagePath
+
+
+def shortlist(alone: Predictions, best: int) -> StagePath:
+    """The ``best`` stage and those that offer most for their cost, from each one's cross-validated answers ``alone``.
+
+    Stages leave one at a time: first the one whose log-likelihood lies furthest below what the others give at its cost.
+    """
+    sample, kept = alone.sample, list(alone.sample.stages)
+    merits = np.array([alone.log_likelihoods((stage,)).mean() for stage in kept])
+    guessing = log(np.bincount(sample.labels) / len(sample.labels))[sample.labels].mean()
+
+    def lead(stage: int) -> float:
+        others = sorted(set(kept) - {stage}, key=sample.costs.__getitem__)
+        offered = np.maximum.accumulate([guessing, *merits[others]])
+        return merits[stage] - np.interp(sample.costs[stage], [0, *sample.costs[others]], offered)
+
+    while len(kept) > ALL_SUBSETS_UP_TO:
+        kept.remove(min((stage for stage in kept if stage != best), key=lead))
+    return tuple(kept)
