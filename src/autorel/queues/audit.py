@@ -70,8 +70,10 @@ def findings(graded: GradedQueue, cascade: str | None) -> list[str]:
         return ["The grades count in the next fit, unless their queries are held out."]
     if info.pick == "informative":
         return [
-            "These pairs were picked for what they teach, so they say nothing of the cascade's accuracy. With known=, "
-            "they inform their queries' other pairs at once. The grades of training queries count in the next fit."
+            "These pairs were picked for what they teach, so they say nothing of the cascade's accuracy. The grades "
+            "of training queries count in the next fit.",
+            "To let them all inform their queries' other pairs, run annotate again with known= this work directory. "
+            "Pick the next queue from that output.",
         ]
     if precedence(info.pick):
         changed = f"People changed {(~right[rows]).sum():,} of these {len(rows):,} labels."

@@ -79,7 +79,7 @@ def label_queue(workdir: Workdir, pick: Pick, size: int, seed: int) -> Queue:
     if not (held := HeldGrades.read(workdir)):
         raise AutorelError(f"{workdir.root} holds no labels. Fit on some first, or name another workdir=.")
     if not len(order := _suspect_order(held, workdir, seed) if pick == "suspect" else _disputed_order(held)):
-        reason = "each has had its second look" if pick == "suspect" else "wherever raters differ, most of them agree"
+        reason = "each has had its second look" if pick == "suspect" else "that takes several ratings with no majority"
         raise AutorelError(f"{workdir.root} has no {pick} label: {reason}.")
     return Queue(QueueInfo(pick, list(held.labelled.scale.names), "", 0.0, ""), held.rows(order, size))
 
