@@ -86,7 +86,7 @@ def test_new_held_out_labels_are_scored_without_retraining(autorel, quick, score
         (["cascade", "target.accuracy=0.99"], "best that can be"),
         (["cascade", "target.accuracy=0.5", "target.cost=2"], "only one"),
         (["cascade", "costs=[1]"], "2 stages"),
-        (["cascade", "data.path=two.csv"], "trained on the grades"),
+        (["cascade", "grades=[" + ",".join(GRADES[::-1]) + "]"], "trained on the grades"),
         (["cascade", "data.path=leaky.csv", "grades=[" + ",".join(GRADES) + "]"], "flatter"),
         (["fit", "data.path=few.csv"], "Too few queries"),
         (["fit", "data.path=two.csv", "grades=[0,2]"], "'1' is not one of the grades"),

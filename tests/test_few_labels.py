@@ -1,21 +1,31 @@
 """Labels that are too few for one-off splits, and stages from another scale."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 import autorel as api
 from autorel.data.demo import GRADES, generate
 from autorel.data.grades import Scale
+from autorel.data.pairs import Pairs
+from autorel.data.splits import SPLITS, assign_splits
 from autorel.errors import AutorelError
+from autorel.inference.labeller import Labeller
 from autorel.routing.crossfit import Sample
 from autorel.routing.nested import outer_folds
 from autorel.routing.search import Sweep
 from autorel.routing.target import Target
 from autorel.routing.tuning import Tuner
 from autorel.stages import folds
+from autorel.stages.heldout import SERVED, fold_scores
+from autorel.stages.runtime import Runtime
 from autorel.store.workdir import Workdir
 from autorel.tables.text import query_groups, query_hashes
+from autorel.training.rows import TrainingRows
 
 
 def judged(queries=15, seed=0, noise=0.6):
@@ -67,6 +77,13 @@ def test_a_trained_stage_is_cross_fitted_on_few_queries(recipe, monkeypatch, cap
     calibrated_on = workdir.held_out(workdir.cascade()).probabilities[0]
     assert np.allclose(np.sort(calibrated_on, 0), np.sort(np.vstack([scores for _, scores in copies]), 0))
 
+    # Another back end is checked against the served stage's own scores, which differ from the copies'.
+    cascade = workdir.cascade()
+    cascade.stages[0].precision = "int8"
+    served = fold_scores(workdir.stage("minilm"), Pairs.stored(workdir.held_out(cascade).table, []), SERVED)[1]
+    assert np.array_equal(served, calls[-1][1]) and not np.allclose(served, calibrated_on)
+    Labeller(workdir, Runtime("cpu", workdir.cache), cascade).rechecked()
+
     calls.clear()
     api.fit(force=True)
     assert not calls
@@ -80,9 +97,16 @@ def test_a_trained_stage_is_cross_fitted_on_few_queries(recipe, monkeypatch, cap
         api.cascade(force=True)
 
 
-def test_a_split_column_is_honoured_and_a_stage_trained_on_splits_keeps_them(recipe):
-    from autorel.data.splits import SPLITS, assign_splits
+def test_a_copy_learns_nothing_about_its_held_queries_from_a_teacher():
+    table = pa.table({"query": ["a", "b", "a", "c"]})
+    rows, held = TrainingRows(table, np.arange(4), np.eye(4)), query_hashes(["a"])
+    for seen, kept in (("b", [1, 3]), ("a", [])):
+        teacher = SimpleNamespace(trained_queries=partial(query_hashes, [seen]))
+        taught, _ = folds._taught_without(held, rows, [teacher])
+        assert taught.rows.tolist() == taught.targets.argmax(1).tolist() == kept
 
+
+def test_a_split_column_is_honoured_and_a_stage_trained_on_splits_keeps_them(recipe):
     labels = generate(80).to_pandas()
     split = np.array(SPLITS)[assign_splits(labels["query"].tolist(), None)]
     metrics = api.fit(labels.assign(split=split), **recipe)

@@ -26,7 +26,7 @@ def should_pool(own: Labelled, workdir: Workdir, trained: Sequence[Stage], train
         return False
     if not all(stage.fold_scores.exists() for stage in trained) and _can_split(own):
         return False  # A stage that was trained on one-off splits stays up to date.
-    queries = [query for _, query, _ in _reviewed(workdir, own)]
+    queries = [query for queue, query, _ in _reviewed(workdir, own) if _is_fair(queue, start=False)]
     distinct = set(query_hashes([*own.table["query"].unique().to_pylist(), *queries]).tolist())
     return is_few(len(distinct), len(own.table) + len(queries), trains or bool(trained))
 
