@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from itertools import repeat
 from statistics import median_low
 
 import numpy as np
@@ -60,8 +61,9 @@ class HeldGrades:
         table = table.take(list(firsts.values())[:size])
         pairs = Pairs.stored(table, [name for name in KEPT if PREFIX + name in table.column_names])
         query_ids, product_ids, fields = (pairs.fields.get(name, [""] * len(pairs)) for name in KEPT)
-        rows = zip(query_ids, product_ids, pairs.queries, pairs.titles, table["label"].to_pylist(), fields, strict=True)
-        return queue_rows([Row(*row[:5], None, False, row[5]) for row in rows])
+        labels, confidences, by_model = table["label"].to_pylist(), repeat(None), repeat(False)
+        rows = map(Row, query_ids, product_ids, pairs.queries, pairs.titles, labels, confidences, by_model, fields)
+        return queue_rows(list(rows))
 
 
 def _as_labelled(pairs: list[Ratings], grades: int) -> pa.Table:

@@ -64,7 +64,7 @@ class ServedModel:
         self._version = file_version(self._path)
         if self._version:
             self._load()
-        self.metrics.dollars.set_function(runtime.spent)
+        self.metrics.dollars.set_function(lambda: runtime.spent)
         self.batcher = Batcher(max_waiting, self.metrics)
         threading.Thread(target=self._watch, name="autorel-reload", daemon=True).start()
 

@@ -86,5 +86,6 @@ class ServiceRuntime(Runtime):
         self.budgets[payer].cap = cap  # A refit may have changed it.
         return self.budgets[payer]
 
+    @property
     def spent(self) -> float:
         return sum(budget.spent_now() for budget in list(self.budgets.values()))
