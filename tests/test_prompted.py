@@ -2,19 +2,17 @@
 
 import json
 import os
-import subprocess
 import sys
-import time
 from dataclasses import replace
 from pathlib import Path
 
-import httpx
 import msgspec
 import numpy as np
 import pytest
 import torch
 import transformers
 import yaml
+from llama_server import running
 from test_prompted_remote import stored_stage
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -218,15 +216,9 @@ def test_auto_precision_is_rechecked_on_other_hardware(autorel, chat_model, monk
 
 def test_a_real_server_gives_the_models_own_answers(tmp_path, unused_port):
     folder, port = save_chat_model(tmp_path / "model", digits_only=True), unused_port
-    command = [Path(sys.executable).with_name("transformers"), "serve", folder, "--host=127.0.0.1", f"--port={port}"]
+    command = [Path(sys.executable).with_name("transformers"), "serve", folder, "--device=cpu"]
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
-    with (tmp_path / "log").open("w") as log:
-        server = subprocess.Popen([*command, "--device=cpu"], stdout=log, stderr=log, env=offline)
-    try:
-        deadline = time.monotonic() + 120
-        while not is_up(port):
-            assert server.poll() is None and time.monotonic() < deadline, (tmp_path / "log").read_text()
-            time.sleep(0.2)
+    with running(command, port, tmp_path / "log", offline):
         recipe = replace(SERVED, url=f"http://127.0.0.1:{port}/v1", model=folder, max_tokens=1, concurrency=2)
         judge = RemotePromptScorer(recipe, prompt := recipe.prompt(SCALE), None, Budget(1))
         probabilities = judge.score(Pairs(QUERIES, TITLES))
@@ -234,9 +226,6 @@ def test_a_real_server_gives_the_models_own_answers(tmp_path, unused_port):
             RemotePromptScorer(replace(recipe, url=f"http://127.0.0.1:{port}"), prompt, None, Budget(1)).score(
                 Pairs(QUERIES, TITLES)
             )
-    finally:
-        server.kill()
-        server.wait()
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
@@ -245,10 +234,3 @@ def test_a_real_server_gives_the_models_own_answers(tmp_path, unused_port):
     grades = [int(tokenizer.decode(model(**each).logits[0, -1].argmax())) for each in inputs]
     assert probabilities.argmax(1).tolist() == grades
     assert judge.dollars_per_million() == pytest.approx(np.mean([each["input_ids"].numel() for each in inputs]) + 2)
-
-
-def is_up(port):
-    try:
-        return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success
-    except httpx.TransportError:
-        return False

@@ -23,8 +23,6 @@ from autorel.scoring.prompted.settings import Prompted
 from autorel.scoring.scorer import Scorer
 
 BYTES_PER_TOKEN = 4
-LINE_TOKENS = 8
-"""Room for one product's line in an answer about several."""
 GROUPS_PER_WORKER = 4
 """How many prompts of several products each worker sends between two reports of progress."""
 FAILURES_IN_A_ROW = 50
@@ -145,7 +143,7 @@ class RemotePromptScorer(Scorer):
         """Each pair's probabilities or why it has none, and what the request used."""
         message, tokens = self.prompt.asking(group[0].query, [pair.title for pair in group]), TokenCounts(0, 0)
         try:
-            reply = self.server.ask(message, LINE_TOKENS * len(group) if self.prompt.products > 1 else 0)
+            reply = self.server.ask(message, self.prompt.schema(len(group)) if self.prompt.products > 1 else None)
             tokens = reply.tokens() or self._estimated(reply, message)
             return probabilities(reply, self.prompt, len(group)), tokens
         except NoAnswer as error:

@@ -1,5 +1,6 @@
 """A server's reply, and the grade probabilities in it."""
 
+import json
 import math
 import re
 from itertools import dropwhile
@@ -13,10 +14,10 @@ from autorel.scoring.prompted.prompt import LETTERS, Prompt
 PLAIN_CONFIDENCE = 0.9
 """Given to an answer that has no log-probabilities. Calibration replaces it with how often such answers are right."""
 MIN_PROBABILITY = 1e-9
+CUT_SHORT = "the answer reached stage.max_tokens before it gave a grade"
 END_OF_THINKING = re.compile(r"</(?:think|thinking|thought)>|\[/THINK\]|◁/think▷")
 END_TOKEN = re.compile(r"\s*(<.*>)?\s*")
 """White space, or a token such as ``<|im_end|>`` that ends a reply and is no part of its text."""
-LETTERED_LINE = re.compile(r"""^[ \t*#`"(\[-]*(?:[Tt]itle )?([A-Z])[ *`"]*[:.)\]=-][ *]*(.*)""", re.MULTILINE)
 
 
 class NoAnswer(Exception):
@@ -103,29 +104,32 @@ def probabilities(reply: Reply, prompt: Prompt, count: int) -> list[list[float] 
     choice, text = reply.choices[0], reply.text()
     if (choice.finish_reason or "").startswith("content_filter"):
         raise NoAnswer("the server's content filter stopped the answer")
-    spans = _lettered(text, count) if prompt.products > 1 else [(0, len(text))]
-    return [_graded(choice, prompt, text[start:end], text[start:]) for start, end in spans]
+    if prompt.products == 1 or (count == 1 and "{" not in text):
+        return [_graded(choice, prompt, text, text)]
+    try:
+        members = json.loads(text[text.find("{") : text.rfind("}") + 1], object_pairs_hook=list)
+    except (ValueError, RecursionError):
+        members = []
+    # A model that skips or adds a product may have lettered the others wrongly, so then none of its grades counts.
+    if [letter for letter, _ in members] != list(LETTERS[:count]):
+        raise NoAnswer(
+            CUT_SHORT
+            if choice.finish_reason == "length"
+            else f"the answer {text[:40]!r} lacks one grade for each title"
+        )
+    return [_graded(choice, prompt, _as_text(grade), text.rpartition(f'"{letter}"')[2]) for letter, grade in members]
 
 
-def _lettered(text: str, count: int) -> list[tuple[int, int]]:
-    """Where each product's answer lies in the text.
-
-    A model that skips or adds a product may have lettered the others wrongly. So unless the reply has just the
-    letters that were asked, in their order, none of it counts.
-    """
-    lines = list(LETTERED_LINE.finditer(text))
-    if not lines and count == 1:
-        return [(0, len(text))]
-    if "".join(line[1] for line in lines) != LETTERS[:count]:
-        raise NoAnswer(f"the answer {text[:40]!r} does not have one grade for each title")
-    return [line.span(2) for line in lines]
+def _as_text(value: object) -> str:
+    """A list such as ``[2]`` is no clear grade, though that text would be."""
+    return str(value) if isinstance(value, int | str) else f"not a number: {value}"
 
 
 def _graded(choice: Choice, prompt: Prompt, answer: str, to_the_end: str) -> list[float] | NoAnswer:
     """One product's probabilities. ``to_the_end`` is its ``answer`` with all that follows it in the reply."""
     grade = prompt.grade_of(answer)
     if grade is None and choice.finish_reason == "length":
-        return NoAnswer("the answer reached stage.max_tokens before it gave a grade")
+        return NoAnswer(CUT_SHORT)
     if grade is None:
         return NoAnswer(f"the answer {answer[:40]!r} is not a grade")
     symbol, tokens = prompt.symbols[grade], choice.logprobs.content or [] if choice.logprobs else []

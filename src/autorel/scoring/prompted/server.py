@@ -21,6 +21,8 @@ MAX_LOGPROBS, FEW_LOGPROBS = 20, 5
 """OpenAI's limit on ``top_logprobs``, and that of some other servers."""
 TEMPLATE_TOKENS = 256
 """Room for what a server's chat template adds to a message."""
+MEMBER_TOKENS = 12
+"""Room for one product in a JSON answer about several. Indented, it takes SmolLM2 seven tokens."""
 UNSENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
 NO_CREDIT = re.compile(
     r"insufficient[ _](quota|credit|balance|funds)|credit balance is too low|(out of|all available) credits?",
@@ -64,6 +66,8 @@ class Server:
             "top_logprobs": MAX_LOGPROBS,
         }
         self._accepted: dict[str, Any] = self.decoding
+        if recipe.products_per_prompt > 1:
+            self._accepted = self.decoding | {"response_format": {"type": "json_schema"}}
         self._lock = threading.Lock()
 
     def dollars(self, tokens: TokenCounts) -> float:
@@ -72,35 +76,41 @@ class Server:
         read += tokens.cached * cached + tokens.cache_writes * cache_write
         return (read + tokens.written * (self.recipe.price_output or 0)) / 1e6
 
-    def ask(self, message: str, more_tokens: int = 0) -> Reply:
-        """The answer may be ``more_tokens`` longer than ``stage.max_tokens``.
-
-        Raises ``NoAnswer`` if this message failed, and ``AutorelError`` if every other would too.
-        """
+    def ask(self, message: str, schema: dict[str, Any] | None = None) -> Reply:
+        """Raises ``NoAnswer`` if this message failed, and ``AutorelError`` if every other would too."""
         try:
-            return self.retries.call(lambda: self._try(message, self.recipe.max_tokens + more_tokens))
+            return self.retries.call(lambda: self._try(message, schema))
         except Unreachable as error:
             raise AutorelError(
                 f"Cannot reach {self.url}: {error}. Check stage.url, and that the server is up."
             ) from error
 
-    def _try(self, message: str, longest: int) -> Reply:
+    def _try(self, message: str, schema: dict[str, Any] | None) -> Reply:
         while True:
             decoding = self._accepted
-            response, reply = self._post(message, decoding, longest)
+            response, reply = self._post(message, decoding, schema)
             if reply:
                 return reply
             if not (response.status_code in (400, 403, 422) and self._adapt(decoding, self._complaint(response))):
                 raise self._fault(response)
 
-    def _post(self, message: str, decoding: dict[str, Any], longest: int) -> tuple[httpx.Response, Reply | None]:
+    def _post(
+        self, message: str, decoding: dict[str, Any], schema: dict[str, Any] | None
+    ) -> tuple[httpx.Response, Reply | None]:
         body: dict[str, Any] = {
             "model": self.recipe.model,
             "messages": [{"role": "user", "content": message}],
             **decoding,
         }
-        body["max_tokens" if "max_tokens" in body else "max_completion_tokens"] = longest
-        read = len(message.encode()) + TEMPLATE_TOKENS  # No token is under a byte.
+        read, longest = len(message.encode()) + TEMPLATE_TOKENS, self.recipe.max_tokens  # No token is under a byte.
+        if schema:
+            longest += MEMBER_TOKENS * len(schema["properties"])
+            body["max_tokens" if "max_tokens" in body else "max_completion_tokens"] = longest
+        if schema and "response_format" in body:
+            body["response_format"] = body["response_format"] | {
+                "json_schema": {"name": "grades", "strict": True, "schema": schema}
+            }
+            read += len(msgspec.json.encode(schema))  # Some servers add it to the prompt.
         most = (read * max(self.recipe.input_prices) + longest * (self.recipe.price_output or 0)) / 1e6
         self.budget.reserve(most)
         cost: float | None = 0
@@ -142,6 +152,9 @@ class Server:
             elif "temperature" in complaint and "temperature" in decoding:
                 del decoding["temperature"]
                 say(f"{self.recipe.model} refuses temperature 0, so its answers may vary.")
+            elif re.search(r"response.?format|schema|structured", complaint) and "response_format" in decoding:
+                del decoding["response_format"]
+                say(f"{self.recipe.model} refuses a JSON schema, so only the prompt asks for JSON.")
             else:
                 return False
             self._accepted = decoding
