@@ -132,9 +132,8 @@ def _stage_specs(project: Project[FitSettings], default: list[str]) -> list[Stag
         fitting = {key for key, _ in flatten(preset("stage", own.get("stage"), "minilm"), "stage.")}
         unused.difference_update(fitting)
         possible.update(fitting)
-        return StageSpec.from_keys(
-            own | {key: offered[key] for key in offered if key in fitting or not key.startswith("stage.")}
-        )
+        taken = {key: offered[key] for key in offered if key in fitting or not key.startswith("stage.")}
+        return StageSpec.from_keys(own | taken, project.stage(name) if name in project.stage_names() else None, taken)
 
     specs = [spec_of(name, shared) for name in lineup.checked_names(names)]
     if given.get("unlabelled") is not None and not given.get("stages") and not any(spec.kind.trains for spec in specs):

@@ -28,7 +28,7 @@ def learning_curve(workdir: Workdir, shares: list[float]) -> dict[str, Any]:
     if stage is None:
         raise AutorelError("learning_curve needs a fine-tuned stage in the cascade.")
     given = {key: value for key, value in stored_keys(stage).items() if key not in ("teacher", "unlabelled")}
-    spec = StageSpec.from_keys(given | {"workdir": workdir.root})
+    spec = StageSpec.from_keys(given | {"workdir": workdir.root}, stage)
     project = Project(spec.settings)
     dataset = Dataset(project)
     whole = dataset.labelled

@@ -31,7 +31,13 @@ from autorel.training.recipe import Hardware
 class StageSpec:
     """``unlabelled`` names the files whose pairs the teacher grades."""
 
-    def __init__(self, settings: TrainSettings, unlabelled: str | list[str] | None) -> None:
+    def __init__(
+        self,
+        settings: TrainSettings,
+        unlabelled: str | list[str] | None,
+        stored: Stage | None = None,
+        given: Collection[str] = (),
+    ) -> None:
         self.settings, self.unlabelled = settings, unlabelled
         config = preset("stage", settings.stage, "minilm", settings.experiment)
         self.kind: StageKind = checked_struct("stage", config, find_kind(config.pop("_target_", BUILT_IN["trained"])))
@@ -44,10 +50,14 @@ class StageSpec:
             settings.refuse(["teacher"], f"on a stage that is made from {base}; stage.teacher names another")
         elif bool(settings.teacher) != bool(unlabelled):
             raise AutorelError("teacher= and unlabelled= go together, as in teacher=cascade unlabelled=pairs.parquet.")
+        self.kind = self.kind.vetted(stored, given)
 
     @classmethod
-    def from_keys(cls, keys: Mapping[str, Any]) -> "StageSpec":
-        return cls(TrainSettings.from_keys(keys, experiment_keys(keys)), keys.get("unlabelled"))
+    def from_keys(
+        cls, keys: Mapping[str, Any], stored: Stage | None = None, given: Collection[str] = ()
+    ) -> "StageSpec":
+        """Keys from a work directory come with their ``stored`` stage, and with those that the user has ``given``."""
+        return cls(TrainSettings.from_keys(keys, experiment_keys(keys)), keys.get("unlabelled"), stored, given)
 
     def refuse_untrained(self, *keys: str) -> None:
         self.settings.refuse([] if self.kind.trains else keys, "on a stage that is not trained")
