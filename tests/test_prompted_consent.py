@@ -70,7 +70,7 @@ def test_a_stored_rubric_path_is_followed_only_for_the_user_who_gave_it(authored
     assert "its own copy of the rubric" in said
     assert "is up to date" in said
 
-    received = shutil.copytree("runs/main", "linked")
+    received = shutil.copytree("runs/main", Path("linked"))
     (link := received / "stages/prompted/rubric.txt").unlink()
     link.symlink_to(Path("rubric.txt").absolute())
     assert "is a link" in refusal("fit", "workdir=linked")
