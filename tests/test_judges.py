@@ -10,10 +10,15 @@ import numpy as np
 import pandas as pd
 import pytest
 from conftest import run_cli
+from serving import serve  # noqa: F401
 from test_prompted_remote import completion, mock, title_of  # noqa: F401
 
 import autorel as api
 from autorel.data.demo import GRADES, generate
+from autorel.routing.crossfit import Sample
+from autorel.routing.search import Sweep
+from autorel.routing.target import Target
+from autorel.routing.tuning import Tuner
 from autorel.store.workdir import Workdir
 
 NAMES = ["Bad", "Fair", "Good"]
@@ -66,6 +71,8 @@ def test_buying_only_the_marked_grades_gives_the_answers_of_a_full_column(ladder
     assert set(first["stage"]) == {"ranker"} and first["grade"].notna().all()
     np.testing.assert_allclose(first[[f"p.{name}" for name in NAMES]].sum(axis=1), 1, atol=1e-5)
     assert f"{marked.sum():,} rows need a grade from llm" in printed and f"${marked.sum() / 1000:.3g}" in printed
+    forecast = api.annotate("new.csv", workdir=ladder, dry_run=True)
+    assert forecast["cost"] == pytest.approx((len(new) + 1000 * marked.sum()) / 1e6)
     new.assign(llm=new["llm"].where(marked)).to_csv("new.csv", index=False)
     autorel("annotate", "input=new.csv", "output=out.csv", f"workdir={ladder}")
     second = pd.read_csv("out.csv")
@@ -84,6 +91,7 @@ def test_a_pair_without_the_first_judge_takes_a_later_ones_grade_or_none(ladder,
     assert set(answers["reason"][10:]) == {"the column of ranker is empty or missing"}
     new.assign(llm="no idea").to_parquet("new.parquet")
     assert re.search("The column llm: 'no idea'", refusal(*command))
+    assert not list(Path().glob(".*.job"))
 
 
 def test_known_grades_help_more_when_their_file_has_the_judges_column(ladder):
@@ -102,6 +110,17 @@ def test_known_grades_help_more_when_their_file_has_the_judges_column(ladder):
     np.testing.assert_allclose(mixed["confidence"], plain["confidence"].where(own, better["confidence"]), atol=1e-6)
 
 
+def test_the_service_takes_pairs_with_and_without_a_cell(ladder, serve):  # noqa: F811
+    new, client = judged(1, 1).drop(columns=["label", "split"]), serve(ladder)
+    new.loc[::2, "llm"] = None
+    pairs = [row.dropna().to_dict() for _, row in new.iterrows()]
+    results = pd.DataFrame(client.post("/v1/grade", json={"pairs": pairs}).json()["results"])
+    expected = api.annotate(new, workdir=ladder)
+    for column in ("grade", "needs_judge"):
+        assert results[column].fillna("").tolist() == expected[column].fillna("").tolist()
+    assert client.post("/v1/grade", json={"pairs": [pairs[0] | {"llm": "no idea"}]}).status_code == 422
+
+
 def test_compare_reads_the_columns_from_the_runs(ladder):
     new = judged(3, 10).drop(columns=["label", "split"])
     runs = {name: new.assign(score=sign * new["ranker"]) for name, sign in (("old", -1), ("new", 1))}
@@ -109,6 +128,16 @@ def test_compare_reads_the_columns_from_the_runs(ladder):
     expected = api.compare(runs=runs, labels=labels, grades=NAMES, workdir="none", k=20)
     found = api.compare(runs=runs, workdir=ladder, k=20)
     assert [run["ndcg"] for run in found["runs"].values()] == [run["ndcg"] for run in expected["runs"].values()]
+
+
+def test_a_long_line_up_chains_its_best_buys_and_can_serve_any_stage_alone():
+    rng, labels = np.random.default_rng(0), np.arange(900) % 3
+    skills, costs = [0.05, 0.5, 0.1, 0.7, 0.2, 0.85, 0.95, 0.6], np.array([1, 2, 3, 10, 20, 40, 100, 200])
+    grades = [np.where(rng.random(900) < skill, labels, rng.integers(3, size=900)) for skill in skills]
+    tuner = Tuner(Sample(0.1 + 0.7 * np.eye(3)[grades], labels, np.arange(900) // 9, costs), "fused", None, Sweep())
+    assert tuner.chain == (1, 3, 5, 6)
+    assert all(set(rule.path) <= {1, 3, 5, 6} for kind in ("paper", "fused") for rule in tuner.rules(kind))
+    assert tuner.tune(Target(cost=1)).policy.rule.path == (0,)
 
 
 def test_empty_cells_in_the_labels_do_not_distort_a_biased_judge(autorel):

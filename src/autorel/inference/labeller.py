@@ -103,6 +103,12 @@ class Labeller:
         """Whether the cascade asks a stage whose answers come with the pairs."""
         return any(kind.given for kind in self.kinds.values())
 
+    def check_cells(self, pairs: Pairs) -> None:
+        """Refuse a judge's cell that holds no grade or score, before any work is done on the pairs."""
+        for kind in self.kinds.values():
+            if isinstance(kind, ColumnStage):
+                kind.read(pairs)
+
     def known_model(self, known: Known) -> KnownModel | None:
         """The model by which these grades inform their queries, if they do. The paper's router never uses one."""
         if not (known and known.informs) or self.cascade.router == "paper":

@@ -14,6 +14,7 @@ from autorel.routing.balance import expected_grades
 from autorel.store.cascades import UNCHECKED, Cascade
 
 Decide = Literal["likeliest", "balanced"]
+PLACES = 7
 
 
 def distributions(answers: pa.Table) -> np.ndarray:
@@ -49,7 +50,7 @@ class Output:
         for case in np.unique(informed[by_model]).tolist():
             rows = by_model & (informed == case)
             grades[rows] = labeller.balance(case).grades(chances[rows])
-        return grades, pa.array(chances[np.arange(len(grades)), grades], mask=grades < 0)
+        return grades, pa.array(chances[np.arange(len(grades)), grades].round(PLACES), mask=grades < 0)
 
     def columns(
         self, answers: pa.Table, labeller: Labeller, reasons: bool = False
@@ -64,8 +65,8 @@ class Output:
         if self.probabilities:
             chances = distributions(answers)
             for grade, column in zip(scale.values, chances.T, strict=True):
-                columns[f"p.{grade}"] = pa.array(column, mask=grades < 0)
-            columns["expected_grade"] = pa.array(expected_grades(chances, scale), mask=grades < 0)
+                columns[f"p.{grade}"] = pa.array(column.round(PLACES), mask=grades < 0)
+            columns["expected_grade"] = pa.array(expected_grades(chances, scale).round(PLACES), mask=grades < 0)
         if self.min_confidence is not None:
             columns["needs_review"] = pc.less(confidence, self.min_confidence).fill_null(True)
         if reasons or answers["reason"].null_count < len(answers):

@@ -139,6 +139,8 @@ def _resume_or_start(job: JobSpec, labeller: Labeller, folder: JobFolder, restar
         for chunk in map(job.joined, _chunked(job.batches(), job.chunk_rows)):
             check_fits(chunk, sum(sizes), job.output)
             Pairs.read(chunk.slice(0, 0), job.columns, labeller.fields)  # Fails now if a column is missing.
+            if labeller.has_judges:
+                labeller.check_cells(Pairs.read(chunk, job.columns, labeller.fields))
             folder.write("rows", len(sizes), chunk)
             sizes.append(len(chunk))
             update(sum(sizes), "rows")

@@ -10,6 +10,7 @@ from autorel.data.pairs import Pairs, with_fields
 from autorel.inference.answers import UniquePairs
 from autorel.inference.labeller import Labeller, Scored
 from autorel.jobs.bulk import JobSpec
+from autorel.routing.router import STOP
 
 
 def forecast(job: JobSpec, labeller: Labeller) -> tuple[dict[str, float], str]:
@@ -29,7 +30,8 @@ def forecast(job: JobSpec, labeller: Labeller) -> tuple[dict[str, float], str]:
         yield from labeller.score(stage, waiting, pairs)
         seconds[stage] = time.perf_counter() - began
 
-    state = labeller.route(pairs, timed, known=known).routing.state
+    routing = labeller.route(pairs, timed, known=known).routing
+    state, wanted = routing.state, routing.wanted[routing.wanted != STOP]
     growth, answered = rows / max(len(sample), 1), cascade.answered_by(state)[state.grade >= 0]
     shown = range(len(cascade.stages)) if cascade.early_exits else labeller.path
     lines = [
@@ -42,9 +44,13 @@ def forecast(job: JobSpec, labeller: Labeller) -> tuple[dict[str, float], str]:
         for stage in shown
     ]
     table = format_table(["stage", "pairs scored", "time", "share answered"], lines)
+    for stage, count in zip(*np.unique(wanted, return_counts=True), strict=True):
+        say(
+            f"About {count * growth:,.0f} pairs would need a grade from {cascade.names[stage]}. The cost includes them."
+        )
     if ungraded := len(pairs) - len(answered):
         say(f"About {ungraded * growth:,.0f} pairs would stay ungraded, as no stage can read or score them.")
-    cost = state.cost(cascade.costs).sum() * growth
+    cost = (state.cost(cascade.costs).sum() + cascade.costs[wanted].sum()) * growth
     total = sum(seconds.values()) * growth + 2 * reading
     return {"rows": rows, "seconds": total, "cost": float(cost / 1e6 if cascade.dollars else cost)}, (
         f"{table}\nFrom a sample of {len(sample):,}: {rows:,} rows would take about "

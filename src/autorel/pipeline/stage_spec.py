@@ -136,7 +136,7 @@ class StageSpec:
         dataset.keep()
         project.remember(DATA_FIELDS)
         tracker.stage(stage, serving)
-        if serving.pairs_per_second:
+        if serving.pairs_per_second and not self.kind.given:
             precision = "" if serving.precision == OWN_PRECISION else f", in {serving.precision}"
             say(f"{self.name} scores {serving.pairs_per_second:,.0f} pairs a second{precision}.")
         return stage

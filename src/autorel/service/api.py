@@ -11,7 +11,7 @@ from fastapi import APIRouter, Request, Response
 from msgspec import UNSET, Meta, Struct, UnsetType
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from autorel.data.pairs import TITLE_FIELDS, Pairs, column_of
+from autorel.data.pairs import TITLE_FIELDS, Pairs, column_of, is_optional
 from autorel.errors import AutorelError
 from autorel.inference.answers import FAILED
 from autorel.inference.known import Known
@@ -63,6 +63,7 @@ class Grade(Struct):
     expected_grade: float | UnsetType | None = UNSET
     needs_review: bool | UnsetType = UNSET
     checked: bool | UnsetType = UNSET
+    needs_judge: str | UnsetType | None = UNSET
 
 
 class GradeReply(Struct):
@@ -193,23 +194,30 @@ def _table(
     own = [role for role in vars(served.columns) if rows and has_columns(list(rows[0]), served.columns.needs(role))]
     columns = Columns(**{role: getattr(served.columns, role) for role in own})
     names = [*(name for role in roles for name in columns.names(role)), *(column_of(name, columns) for name in others)]
-    cells = {}
+    cells, optional = {}, {fold(column_of(name, columns)) for name in others if is_optional(name)}
     for name in map(fold, names):
-        if (index := next((index for index, row in enumerate(rows) if name not in row), None)) is not None:
+        index = next((index for index, row in enumerate(rows) if name not in row), None)
+        if index is not None and name not in optional:
             raise invalid(f"{key}[{index}] has no {name!r}. Add it.")
-        cells[name] = pa.array([joined_text(row[name]) for row in rows], pa.string())
+        cells[name] = pa.array([joined_text(row.get(name)) for row in rows], pa.string())
     return pa.table(cells), columns
 
 
 def _pairs(records: Sequence[Record], served: Served, key: str) -> Pairs:
     table, columns = _table(records, served, ["query", "title"], served.columns_read, key)
-    return Pairs.read(table, columns, served.fields)
+    pairs = Pairs.read(table, columns, served.fields)
+    with refusing():  # Here, or it would fail the other requests of its batch.
+        served.labeller.check_cells(pairs)
+    return pairs
 
 
 def _known(records: Sequence[Record], served: Served) -> Known:
-    table, columns = _table(records, served, ["query", "title", "label"], [], "known")
+    judges = list(filter(is_optional, served.columns_read))
+    table, columns = _table(records, served, ["query", "title", "label"], judges, "known")
+    pairs = Pairs.read(table, columns, [TITLE_FIELDS, *judges])
     scale, fix = served.labeller.cascade.scale, "Correct it, or leave it out."
     labels = [table[fold(name)].to_pylist() for name in columns.names("label")]
     with refusing():
         ratings = np.column_stack([scale.encode(each, lambda row: f"known[{row}]", fix) for each in labels])
-    return Known.of(Pairs.read(table, columns, [TITLE_FIELDS]), ratings, len(scale))
+        served.labeller.check_cells(pairs)
+    return Known.of(pairs, ratings, len(scale))

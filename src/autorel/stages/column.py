@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from autorel.bounds import Amount
+from autorel.console import say
 from autorel.data.conversions import Conversion, GradeConversion, ScoreConversion, fit_conversion
 from autorel.data.grades import Scale
 from autorel.data.labels import Labelled
@@ -88,7 +89,9 @@ class ColumnStage(StageKind):
         return [digest(self._fitted(request.labelled), request.labelled.scale.names)]
 
     def make(self, folder: Path, request: StageRequest) -> Stage | None:
-        return StageKind.make(self._fitted(request.labelled), folder, request)
+        fitted = self._fitted(request.labelled)
+        say(f"{self._source} holds {'scores, of which only the order counts' if fitted.score_only else 'grades'}.")
+        return StageKind.make(fitted, folder, request)
 
     def _fitted(self, labelled: Labelled) -> "ColumnStage":
         cells = Pairs.stored(labelled.rows("train", "calibration"), self.reads).fields[self.reads[0]]
