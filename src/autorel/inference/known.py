@@ -150,7 +150,7 @@ class Known:
     ) -> Evidence | None:
         """The evidence for the pairs that the judge graded, where it also graded their query's known pairs."""
         probabilities, features = reference(pairs), None
-        own, graded = QueryPairs("", pairs.short_titles, probabilities), ~np.isnan(probabilities).any(1)
+        own, graded = QueryPairs("", pairs.short_titles, probabilities), ~np.isnan(probabilities[:, 0])
         for query, all_rows in by_query.items():
             rows = np.array(all_rows)[graded[all_rows]]
             if len(rows) and (process := self.queries[query].with_reference(model.kernel, query, reference)):

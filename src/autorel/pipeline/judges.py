@@ -19,7 +19,7 @@ def with_judges(project: Project[FitSettings], names: list[str]) -> list[str]:
     settings = project.settings
     if settings.judges is None:
         return names
-    named = settings.stages or [settings.given.get("stage")]
+    named = settings.stages or [settings.given.get("stage", "")]
     dropped = set(stored_judges(project)) - {*settings.judges, *named}
     names = [name for name in names if name not in dropped]
     if not (names := names + [name for name in settings.judges if name not in names]):
@@ -34,7 +34,7 @@ def judge_keys(project: Project[FitSettings], names: list[str]) -> dict[str, dic
     for name in judges:
         if name in project.stage_names() and not kind_of(project.stage(name)).given:
             raise AutorelError(f"{project.home.root} already has a model called {name}. Rename the judge's column.")
-    keys = {
+    keys: dict[str, dict[str, Any]] = {
         name: stored_keys(project.stage(name)) if name in stored else {"stage": "column", "stage.name": name}
         for name in judges
     }

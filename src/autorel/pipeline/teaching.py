@@ -27,7 +27,7 @@ def ask_judge(stage: Stage, labelled: Labelled, runtime: Runtime, pairs: Pairs) 
     order = np.argsort([pair_key(query, title) for query, title, *_ in pairs])
     rows = order[~kind.lacks(pairs)[order]]
     scorer = kind.open(stage, runtime)
-    if (budget := scorer.budget) and price:
+    if (budget := scorer.spending) and price:
         # The held-out rows count although an earlier command may have paid for them, so that reruns take one sample.
         if (affordable := int(CAP_SHARE * budget.cap / price * 1e6) - len(held_out)) < 1:
             raise AutorelError(
@@ -49,7 +49,7 @@ def ask_judge(stage: Stage, labelled: Labelled, runtime: Runtime, pairs: Pairs) 
             except CapReached:
                 if not start:
                     raise
-                say(f"{name} reached its spending cap, so {start:,} pairs teach. stage.max_dollars= raises the cap.")
+                say(f"{name} reached its spending cap, so {start:,} pairs teach.")
                 break
             update(min(start + STEP, len(rows)), "")
     graded = ~np.isnan(probabilities).any(1)

@@ -26,7 +26,7 @@ class Scorer(ABC):
     remembered = 0
     """How many were answered from a cache."""
 
-    budget: Budget | None = None
+    spending: Budget | None = None
     """The spending cap, if this is a paid service."""
 
     def clock(self) -> float:

@@ -46,7 +46,7 @@ class RemotePromptScorer(Scorer):
     """Answers are stored by pair, and not by request, so that none is bought again among other neighbours."""
 
     def __init__(self, recipe: Prompted, prompt: Prompt, cache: Path | None, budget: Budget) -> None:
-        self.recipe, self.prompt, self.budget = recipe, prompt, budget
+        self.recipe, self.prompt, self.spending = recipe, prompt, budget
         self.server, self._cache = Server(recipe, budget), AnswerCache(cache)
         self._failures: dict[Pair, str] = {}
         self._lock, self._failing = threading.Lock(), 0
