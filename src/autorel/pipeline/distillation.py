@@ -118,7 +118,7 @@ def _ask_stages(stages: list[Stage], labelled: Labelled, runtime: Runtime, pairs
         if not len(rows):
             return np.zeros((0, len(labelled.scale)))
         asked = pairs.select(kind_of(stage).reads).take(rows)
-        return score_with_progress(runtime.open(stage), asked, f"Asking {stage.info.name}")
+        return labelled.scale.stretched(score_with_progress(runtime.open(stage), asked, f"Asking {stage.info.name}"))
 
     scored = [(stage, *score_held_out(stage, labelled, runtime)) for stage in stages]
     scored.sort(key=lambda each: dollars_per_million(each[2], None))
