@@ -20,6 +20,7 @@ from autorel.models.exits import Exit, save_exits
 from autorel.models.graphs import float_graph
 from autorel.models.graphs.builder import save_graph
 from autorel.models.pretrained import load_saved
+from autorel.pipeline.stage_spec import StageSpec
 from autorel.routing.early_exit import ExitRule
 from autorel.routing.exit_margin import ExitSample, certify
 from autorel.routing.logistic import softmax
@@ -205,6 +206,11 @@ def test_fit_teaches_no_exits_that_too_few_rows_could_not_certify(autorel, tiny,
     assert [stage["name"] for stage in json.loads((tmp_path / "runs/main/cascade.json").read_text())["stages"]] == [
         "minilm"
     ]
+
+
+def test_an_experiments_keys_for_fine_tuning_leave_the_exits_alone():
+    plain, usual = (StageSpec.from_keys({"stage": "minilm_early", **keys}) for keys in ({"experiment": "plain"}, {}))
+    assert plain.kind == usual.kind
 
 
 def test_a_damaged_part_is_refused_and_can_be_exported_again(autorel, refusal, work):

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Collection, Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
@@ -25,7 +25,7 @@ from autorel.store.stages import Stage, StageInfo
 from autorel.store.workdir import check_stage_name
 from autorel.tables.files import find_files
 from autorel.training import upkeep
-from autorel.training.recipe import Hardware
+from autorel.training.recipe import Hardware, Recipe
 
 
 class StageSpec:
@@ -40,7 +40,11 @@ class StageSpec:
     ) -> None:
         self.settings, self.unlabelled = settings, unlabelled
         config = preset("stage", settings.stage, "minilm", settings.experiment)
-        self.kind: StageKind = checked_struct("stage", config, find_kind(config.pop("_target_", BUILT_IN["trained"])))
+        kind = find_kind(config.pop("_target_", BUILT_IN["trained"]))
+        if settings.experiment:  # Its keys for fine-tuning are not meant for other kinds of stage.
+            foreign = {key.name for key in fields(Recipe)} - {key.name for key in fields(kind)}  # type: ignore[arg-type]
+            config = {key: value for key, value in config.items() if key not in foreign}
+        self.kind: StageKind = checked_struct("stage", config, kind)
         self.hardware = checked_struct("trainer", preset("trainer", settings.trainer, "auto"), Hardware)
         self.name = self.kind.name
         check_stage_name(self.name)
