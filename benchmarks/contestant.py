@@ -30,7 +30,7 @@ def autorel(workdir, device):
     def forget():
         """A pair that comes again must be scored again."""
         labeller = annotator.current().labeller
-        labeller._caches = {stage: Cache(labeller.width) for stage in labeller.path}
+        labeller._caches = {stage: Cache(labeller.width, cache.capacity) for stage, cache in labeller._caches.items()}
 
     return label, "", forget
 

@@ -40,7 +40,7 @@ def check(labeller: Labeller, pairs: Pairs, share: float) -> bytes:
     read = np.flatnonzero(~np.isnan(outputs).any((0, 2)))
     if not len(read):
         return b"[]"
-    queries = np.array([zlib.crc32(pairs.queries[row].encode()) for row in read])
+    queries = np.array([zlib.crc32(query.encode()) for query in pairs.take(read).queries])
     sample = ExitSample(outputs[:, read], queries, [(scorer.rule, np.arange(len(read)))])
     exits, differs = sample.probabilities(scorer.rule.margin)[1], sample.grades(scorer.rule.margin) != sample.whole
     return msgspec.json.encode(np.column_stack([queries, exits, differs]).tolist())

@@ -69,7 +69,7 @@ def tune_exits(
     if certificate is None and target.drop is None:
         return None
 
-    served, taken = calibration.probabilities(certificate and certificate.margin)
+    served, taken = calibration.probabilities(certificate.margin if certificate else None)
     combiner, predictions = fits.combiner, fits.held_out
     exits, work = None, float(kind.work[taken].mean())
     note = f"{names[EARLY]} is not used, as these calibration queries certify no margin that saves work."

@@ -73,7 +73,7 @@ class StageSpec:
         if self.unlabelled:
             files = [file.digest() for file in find_files(self.unlabelled)]
             read = partial(read_pairs, self.unlabelled, project)
-            request = replace(request, teaching=[self.settings.teacher or base, *files], unlabelled=read)
+            request = replace(request, teaching=[self.settings.teacher or base or "", *files], unlabelled=read)
         return request
 
     def origin(self) -> list[str]:

@@ -43,7 +43,9 @@ class ExitSample:
     def probabilities(self, margin: float | None) -> tuple[np.ndarray, np.ndarray]:
         """What would be served at this margin, and each pair's exit. With None, no pair leaves early."""
         served, exits = softmax(self.outputs[-1, :, :-1]), np.full(len(self.groups), len(self.outputs) - 1)
-        for rule, rows in self.folds if margin is not None else []:
+        if margin is None:
+            return served, exits
+        for rule, rows in self.folds:
             served[rows], exits[rows] = ExitRule(margin, rule.grades).apply(self.outputs[:-1, rows], served[rows])
         return served, exits
 

@@ -1,5 +1,6 @@
 """Early exits on the CPU back end, from an export that is cut into one graph for each exit."""
 
+from itertools import chain, compress
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,6 @@ class OnnxExitBackend(ExitBackend, OnnxBackend):
             logits[waiting] = outputs[:, : self.grades]
             if index == self.exits or not (stay := ~leaves(index, waiting, outputs)).any():
                 break
-            hidden = np.concatenate([result[0] for result in results])
-            waiting, inputs = waiting[stay], {part.get_outputs()[0].name: hidden[stay]}
+            hidden = np.array(list(compress(chain.from_iterable(result[0] for result in results), stay)))  # One copy.
+            waiting, inputs = waiting[stay], {part.get_outputs()[0].name: hidden}
         return logits

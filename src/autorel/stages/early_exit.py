@@ -41,8 +41,8 @@ PAIRS_FOR_EACH_LABEL = 15
 """With `MAX_TOKENS`, this keeps teaching about as long as fine-tuning."""
 MAX_SOURCE_PAIRS = 200_000
 MAX_UNSEEN_PAIRS = 20_000
-EXIT_WORK, LAST_LAYER_WORK = 0.08, 0.3
-"""In layers. The last layer runs for one token only; its figure also covers tokenising."""
+EXIT_WORK, LAST_LAYER_WORK, FIXED_WORK = 0.08, 0.17, 0.25
+"""In layers, as measured for minilm on a CPU. The last layer runs for one token, and tokenising is a fixed cost."""
 
 
 def layers_of(stage: Stage) -> int:
@@ -84,7 +84,7 @@ class EarlyExitStage(StageKind):
         """The work of a pair that leaves at each exit, and then of one that does not, as a share of the teacher's."""
         whole = self.layers - 1 + LAST_LAYER_WORK
         exits = np.minimum(np.arange(len(self.depths) + 1) + 1, len(self.depths))
-        return (np.array([*self.depths, whole]) + EXIT_WORK * exits) / whole
+        return (np.array([*self.depths, whole]) + EXIT_WORK * exits + FIXED_WORK) / (whole + FIXED_WORK)
 
     def digests(self, request: StageRequest, stored: Stage | None = None) -> list[str]:
         assert request.base
@@ -106,7 +106,7 @@ class EarlyExitStage(StageKind):
     def make(self, folder: Path, request: StageRequest) -> Stage | None:
         require("torch", "train", "Training")
         from autorel.models.exits import save_exits
-        from autorel.scoring.cpu import GRAPH
+        from autorel.scoring.cpu import GRAPH, usable_cores
         from autorel.training.exits import BATCH_SIZE, teach_exits, tokenise
 
         teacher, labelled = request.base, request.labelled
@@ -144,7 +144,7 @@ class EarlyExitStage(StageKind):
             f", {min(len(real), len(tokens)):,} of them from unlabelled=" if real else " made from the training text"
         )
         say(f"Teaching {self.name} on {len(tokens):,} pairs{own_share}.")
-        began, graph = time.perf_counter(), _base(made).engine_folder("onnx") / GRAPH
+        began, graph = time.process_time(), _base(made).engine_folder("onnx") / GRAPH
         exits = teach_exits(graph, depths, tokens, len(labelled.scale), request.seed, f"Teaching {self.name}")
         save_exits(exits, _exits(made))
         hashes = np.union1d(teacher.trained_queries(), query_hashes(list({query for query, _ in sources})))
@@ -161,11 +161,11 @@ class EarlyExitStage(StageKind):
             recipe=settings.stored_settings(),
             inputs=inputs,
             origin=request.origin,
-            training_seconds=time.perf_counter() - began,
+            training_seconds=(time.process_time() - began) / usable_cores(),  # As a stage's speed is counted.
             teachers={self.teacher: teacher.info.version},
         )
         documents.save(info, made.folder / "stage.json")
-        say(f"Taught {self.name} in {duration(info.training_seconds)}.")
+        say(f"Taught {self.name} in {duration(info.training_seconds)} of the cores' time.")
         return made
 
     def prepare(self, stage: Stage, runtime: Runtime) -> Serving:

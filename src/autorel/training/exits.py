@@ -66,7 +66,7 @@ def teach_exits(
                 schedule.step()
                 if step % 16 == 0:
                     for exit, hidden in zip(exits, states, strict=True):
-                        exit.reach = torch.maximum(exit.reach, hidden.abs().amax((0, 1)))
+                        exit.get_buffer("reach").clamp_(min=hidden.abs().amax((0, 1)))
                 update(step + 1, "")
     finally:
         pool.shutdown(cancel_futures=True)
