@@ -17,11 +17,10 @@ import pandas as pd
 from autorel.console import format_table
 from autorel.data.scores import read_score_table
 from autorel.routing.crossfit import remapped_fits
-from autorel.routing.nested import outer_folds, route_folds, tune_folds
+from autorel.routing.nested import nested_interval, outer_folds, route_folds, tune_folds
 from autorel.routing.search import Sweep
 from autorel.routing.target import Target
 from autorel.routing.tuning import Tuner
-from autorel.stats import clustered_interval
 from autorel.store.cascades import StageRef, sample_of
 
 
@@ -66,7 +65,7 @@ def check(table, column, arguments, rng):
     if arguments.intervals:
         policies = [fold.routing for fold in tune_folds(calibration, tuner, Target())]
         state = route_folds(policies, calibration.probabilities, outer_folds(calibration.groups))
-        estimate, low, high = clustered_interval(state.grade == calibration.labels, calibration.groups)
+        estimate, low, high = nested_interval(state.grade == calibration.labels, calibration.groups)
         true = accuracy(tuned, rest)
         figures |= {"accuracy": true, "estimate": estimate, "width": high - low, "covered": low <= true <= high}
     return figures

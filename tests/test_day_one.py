@@ -21,8 +21,9 @@ NOTICE = "Nobody has checked"
 @pytest.fixture
 def truth(mock):  # noqa: F811
     """People's grade for each pair. The server is mostly one grade too generous."""
-    runpy.run_path(str(DOCS / "tutorial_files.py"))
-    grades = {(row.query, row.title): row.label for row in pd.read_csv("truth.csv").itertuples()}
+    script = runpy.run_path(str(DOCS / "tutorial_files.py"))
+    script["write_files"]()
+    grades = {(row["query"], row["title"]): row["label"] for row in script["PAIRS"].to_pylist()}
 
     def respond(body):
         message = body["messages"][-1]["content"]
@@ -84,7 +85,7 @@ def test_the_day_one_page_runs_and_pays_for_no_answer_twice(autorel, mock, truth
 
 def test_an_unchecked_cascade_says_so_and_gives_no_confidence(autorel, mock, truth, judge, caplog):  # noqa: F811
     assert api.fit("none", grades=list(GRADES), stage=judge) == {"checked": False} == api.evaluate()
-    pairs = pd.read_csv("truth.csv")[:12]
+    pairs = pd.read_csv("labels.csv")[:12]
     pairs.drop(columns="label").to_csv("pairs.csv", index=False)
     for costly in ({"probabilities": True}, {"decide": "balanced"}):
         with pytest.raises(AutorelError, match=NOTICE):
@@ -107,7 +108,7 @@ def test_grades_of_too_few_queries_leave_the_cascade_unchecked(truth, judge):
     fill("few.csv", truth)
     api.review(filled="few.csv")
     assert api.fit(stage=judge) == {"checked": False}
-    api.fit(pd.read_csv("truth.csv")[:120])
+    api.fit(pd.read_csv("labels.csv")[:120])
     assert api.evaluate()["grades"] == list(GRADES)
 
 

@@ -19,7 +19,7 @@ from autorel.evaluation.slices import slices
 from autorel.routing.calibrators import PerClassIsotonic
 from autorel.routing.combiners import Combiner, Remapped, Separate
 from autorel.routing.known_curve import accuracy_by_known
-from autorel.routing.nested import Fold, route_folds
+from autorel.routing.nested import Fold, nested_interval, route_folds
 from autorel.routing.policy import Policy
 from autorel.routing.router import VOTE_NAME, Prediction, RouteState, Thresholds
 from autorel.routing.skill import majority_accuracy
@@ -141,7 +141,8 @@ class Evaluation:
 
     def _router(self, state: RouteState, router: str | None = None, kind: str | None = None) -> results.RouterQuality:
         figures = asdict(quality(self.test.labels, state.grade, state.confidence, state.mean_cost(self.test.costs)))
-        _, low, high = clustered_interval(state.grade == self.test.labels, self.test.groups)
+        interval = nested_interval if self.cascade.folds else clustered_interval
+        _, low, high = interval(state.grade == self.test.labels, self.test.groups)
         return results.RouterQuality(**figures, interval=(low, high), router=router, kind=kind)
 
     def _exit(self, rows: np.ndarray) -> results.Exit:

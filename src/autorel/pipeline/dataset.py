@@ -25,6 +25,7 @@ from autorel.queues.grade_store import reviewed_queues, with_reviewed
 from autorel.stages.kind import kind_of
 from autorel.store import documents
 from autorel.store.project import DataSpec
+from autorel.store.stages import Stage
 from autorel.tables.files import File, find_files
 from autorel.tables.formats import TREC_QRELS
 from autorel.tables.reading import concatenate, format_of, read_table
@@ -40,7 +41,7 @@ class Dataset:
     """
 
     def __init__(self, project: Project, fields: Sequence[str] = (), trains: bool = False) -> None:
-        trained = []
+        trained: list[Stage] = []
         for name in project.stage_names():
             with suppress(AutorelError):  # This command may be replacing a damaged stage.
                 kind = kind_of(stage := project.stage(name))

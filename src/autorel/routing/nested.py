@@ -14,8 +14,11 @@ from autorel.routing.policy import Policy
 from autorel.routing.router import RouteState, Thresholds
 from autorel.routing.target import Target
 from autorel.routing.tuning import Tuned, Tuner
+from autorel.stats import Estimate, clustered_interval
 
 OUTER_FOLDS = 5
+WIDENING = 1.25
+"""The folds share tuning rows, so their errors are correlated. Set by measuring coverage on real labels."""
 
 
 class Fold(msgspec.Struct):
@@ -46,6 +49,12 @@ def _tune_nearest(tuner: Tuner, target: Target) -> Tuned:
         with suppress(AutorelError):
             return tuner.tune(each)
     return tuner.tune(Target(cost=float(tuner.sample.costs.sum()) or 1.0))
+
+
+def nested_interval(right: np.ndarray, groups: np.ndarray) -> Estimate:
+    """The accuracy of the folds' answers, with a 90% interval for that of the cascade which all the rows tuned."""
+    value, low, high = clustered_interval(right, groups)
+    return Estimate(value, max(value - WIDENING * (value - low), 0.0), min(value + WIDENING * (high - value), 1.0))
 
 
 def route_folds(policies: Sequence[Policy], probabilities: np.ndarray, numbers: np.ndarray) -> RouteState:
