@@ -5,7 +5,8 @@ python benchmarks/ladder.py trec_dl.parquet [--reranker] [--known] [--splits 20]
 Half of the queries calibrate and half test. For each budget, autorel tunes on all the columns, as
 `cascade target.cost=BUDGET` does. The paper's recipe is tuned on every line-up of one or two stages, and of three up
 to GPT-4o's price, and takes the line-up and thresholds with the best cross-validated accuracy within the budget.
-With `--known`, five random grades of each test query are known, and the other pairs are measured.
+With `--known`, autorel knows five random grades of each test query, and is measured on the other pairs. The recipe
+cannot use them, and is measured on all.
 """
 
 import argparse

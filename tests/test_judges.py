@@ -206,6 +206,13 @@ def test_a_judges_column_teaches_a_small_stage_once(shop, autorel, caplog):
     assert "minilm is up to date" in caplog.text
 
 
+def test_a_student_of_few_labels_is_cross_validated(shop, autorel):
+    pd.read_csv("labels.csv").drop(columns="split").to_csv("labels.csv", index=False)
+    autorel("fit", *shop, "judges=[llm]", "costs=[1,100]", "unlabelled=pairs.csv")
+    workdir = Workdir.at("runs/main")
+    assert workdir.cascade().folds and workdir.stage("minilm").info.taught_rows == len(pd.read_csv("pairs.csv"))
+
+
 def test_a_paid_stage_grades_a_sample_within_its_cap(shop, mock, autorel, caplog):  # noqa: F811
     mock.respond = lambda body: completion(str(len(title_of(body)) % len(GRADES)))
     server = (f"stage.url={mock.url}", "stage.model=m", "stage.price_input=5", "stage.price_output=0")
