@@ -206,6 +206,22 @@ def test_a_judges_column_teaches_a_small_stage_once(shop, autorel, caplog):
     assert "minilm is up to date" in caplog.text
 
 
+def test_training_on_noisy_grades_recovers_the_true_shares():
+    import torch
+
+    from autorel.training.module import _loss
+
+    truth, confusion = torch.tensor([0.2, 0.3, 0.5]), 0.1 + 0.7 * torch.eye(3)
+    answers = torch.arange(3).repeat_interleave((100 * truth @ confusion).round().long())
+    logits = torch.zeros(3, requires_grad=True)
+    optimiser = torch.optim.SGD([logits], lr=3)
+    for _ in range(200):
+        optimiser.zero_grad()
+        _loss(logits.expand(100, 3), confusion.T[answers], torch.ones(100, dtype=torch.bool)).backward()
+        optimiser.step()
+    np.testing.assert_allclose(logits.detach().softmax(0), truth, atol=0.005)
+
+
 def test_a_student_of_few_labels_is_cross_validated(shop, autorel):
     pd.read_csv("labels.csv").drop(columns="split").to_csv("labels.csv", index=False)
     autorel("fit", *shop, "judges=[llm]", "costs=[1,100]", "unlabelled=pairs.csv")

@@ -55,7 +55,7 @@ def teach(
             f"them on to {student}. Retrain it first: {remedy}"
         )
     pairs = _read_unlabelled(unlabelled, project, labelled, [*fields_read(map(kind_of, teachers)), TITLE_FIELDS])
-    if len(stages) == 1 and not kind_of(stages[0]).trains:
+    if noisy := len(stages) == 1 and not kind_of(stages[0]).trains:
         targets = ask_judge(stages[0], labelled, project.runtime, pairs)
     elif stages:
         targets = _ask_stages(stages, labelled, project.runtime, pairs)
@@ -65,7 +65,7 @@ def teach(
     if not len(kept):
         raise AutorelError(f"The teacher {teacher} could grade none of the unlabelled pairs. Try them with annotate.")
     table = with_fields(pa.table({"query": pairs.queries, "title": pairs.titles}), pairs.fields)
-    return TrainingRows(table, kept, targets[kept].astype(np.float32)), teachers
+    return TrainingRows(table, kept, targets[kept].astype(np.float32), noisy), teachers
 
 
 def read_pairs(unlabelled: str | list[str], project: Project, fields: Sequence[str]) -> Pairs:

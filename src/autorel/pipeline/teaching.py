@@ -16,10 +16,12 @@ from autorel.tables.text import pair_key, query_groups
 CAP_SHARE = 0.9
 """The share of the spending cap that a sample is planned to take. The rest allows for pairs longer than usual."""
 STEP = 200
+FLOOR = 0.005
+"""Added to each probability, so that no answer of a judge rules a grade out."""
 
 
 def ask_judge(stage: Stage, labelled: Labelled, runtime: Runtime, pairs: Pairs) -> np.ndarray:
-    """An untrained stage's grades, remapped onto people's. The pairs that it did not grade are NaN."""
+    """The likelihood of an untrained stage's answer under each of people's grades; NaN where it gave none."""
     kind, name = kind_of(stage), stage.info.name
     held_out, serving = score_held_out(stage, labelled, runtime)
     pairs, price = pairs.select(kind.reads), serving.dollars_per_million or 0.0
@@ -52,14 +54,16 @@ def ask_judge(stage: Stage, labelled: Labelled, runtime: Runtime, pairs: Pairs) 
                 say(f"{name} reached its spending cap, so {start:,} pairs teach.")
                 break
             update(min(start + STEP, len(rows)), "")
-    graded = ~np.isnan(probabilities).any(1)
-    if graded.any() and (remap := _remap(stage, labelled, runtime, held_out)):
-        probabilities[graded] = remap.distribution(probabilities[graded])
-    return probabilities
+    remap, shares = _remap(stage, labelled, runtime, held_out)
+    likelihoods = (remap.distribution(probabilities) + FLOOR) / (shares + FLOOR)
+    return likelihoods / likelihoods.sum(1, keepdims=True)
 
 
-def _remap(stage: Stage, labelled: Labelled, runtime: Runtime, held_out: np.ndarray) -> Remap | None:
-    """Fitted on the calibration rows, and on the training rows too where their grades cost nothing more."""
+def _remap(stage: Stage, labelled: Labelled, runtime: Runtime, held_out: np.ndarray) -> tuple[Remap, np.ndarray]:
+    """The stage's remap, and each grade's mean probability under it.
+
+    It is fitted on the calibration rows, and on the training rows too where their grades cost nothing more.
+    """
     kind, rows = kind_of(stage), labelled.rows("calibration")
     if kind.given:
         rows = labelled.rows("train", "calibration")
@@ -67,6 +71,7 @@ def _remap(stage: Stage, labelled: Labelled, runtime: Runtime, held_out: np.ndar
     else:
         probabilities = held_out[labelled.rows("calibration", "test")["split"].to_numpy() == "calibration"]
     if not (graded := ~np.isnan(probabilities).any(1)).any():
-        return None
+        raise AutorelError(f"{stage.info.name} has graded no labelled pair, so it cannot be calibrated to teach.")
     rows = rows.filter(graded)
-    return Remap.fit(probabilities[graded], rows["label"].to_numpy(), query_groups(rows["query"].to_pylist()))
+    remap = Remap.fit(probabilities[graded], rows["label"].to_numpy(), query_groups(rows["query"].to_pylist()))
+    return remap, remap.distribution(probabilities[graded]).mean(0)

@@ -59,7 +59,7 @@ def _taught_without(held: np.ndarray, rows: TrainingRows, teachers: list[Stage])
     kept = ~np.isin(query_hashes(rows.table["query"].take(rows.rows).to_pylist()), held)
     if np.isin(held, trained_queries(teachers)).any():
         kept[:], teachers = False, []
-    return TrainingRows(rows.table, rows.rows[kept], rows.targets[kept]), teachers
+    return replace(rows, rows=rows.rows[kept], targets=rows.targets[kept]), teachers
 
 
 def _score(stage: Stage, rows: pa.Table, runtime: Runtime) -> np.ndarray:

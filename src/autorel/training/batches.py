@@ -20,21 +20,25 @@ VALIDATION_TOKENS = 2048
 
 @dataclass(frozen=True)
 class Examples:
-    """Tokenised pairs with float32 (rows, grades) ``targets``: one-hot labels, or a teacher's probabilities."""
+    """Tokenised pairs with float32 (rows, grades) ``targets``: one-hot labels, or a teacher's probabilities.
+
+    The rows in the mask ``noisy`` have likelihoods instead, as in `TrainingRows`.
+    """
 
     tokens: Tokens
     targets: np.ndarray
+    noisy: np.ndarray
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        for name, array in {**vars(self.tokens), "targets": self.targets}.items():
+        for name, array in {**vars(self.tokens), "targets": self.targets, "noisy": self.noisy}.items():
             np.save(folder / f"{name}.npy", array)
 
     @classmethod
     def load(cls, folder: Path) -> "Examples":
         """Memory-map the arrays, so that the ranks of one machine share one copy."""
         arrays = {path.stem: np.load(path, mmap_mode="r") for path in folder.glob("*.npy")}
-        return cls(Tokens(*(arrays[field.name] for field in fields(Tokens))), arrays["targets"])
+        return cls(Tokens(*(arrays[field.name] for field in fields(Tokens))), arrays["targets"], arrays["noisy"])
 
 
 def epoch_batches(lengths: np.ndarray, batch_size: int, rng: np.random.Generator) -> list[np.ndarray]:
@@ -84,6 +88,7 @@ class PairDataModule(lightning.LightningDataModule):
             yield {
                 "inputs": model_inputs(self.config, examples.tokens.batch(taken, self.config.pad_token_id)),
                 "targets": torch.from_numpy(np.array(examples.targets[taken])),
+                "noisy": torch.from_numpy(np.array(examples.noisy[taken])),
                 "weight": len(share) * ranks * parts / len(rows),
             }
 

@@ -52,7 +52,7 @@ class StageModule(lightning.LightningModule):
         generator = torch.cuda.default_generators[self.device.index] if self.on_gpu else torch.default_generator
         generator.manual_seed(hash((self.seed, index, self.global_rank)) % 2**63)
         logits = recorded() if recorded else self.model(**batch["inputs"]).logits
-        loss = cross_entropy(logits.float(), batch["targets"])
+        loss = _loss(logits.float(), batch["targets"], batch["noisy"])
         self.log("train/loss", loss, batch_size=len(batch["targets"]))
         return loss * batch["weight"]
 
@@ -99,3 +99,13 @@ class StageModule(lightning.LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if set(checkpoint.get("state_dict", self.trainable)) != self.trainable:  # FSDP has already taken them out.
             raise RuntimeError("The checkpoint's weights are not those that this stage trains.")
+
+
+def _loss(logits: torch.Tensor, targets: torch.Tensor, noisy: torch.Tensor) -> torch.Tensor:
+    """Cross-entropy. A ``noisy`` row's target is its grade's posterior, given the judge's answer and the model's own.
+
+    That maximises the likelihood of the judge's answers. Trained on the judge's calibrated probabilities alone, a
+    model would learn its uncertainty too, and seldom give a rare grade.
+    """
+    posterior = (logits.detach() + targets.log()).softmax(1)
+    return cross_entropy(logits, torch.where(noisy[:, None], posterior, targets))

@@ -22,11 +22,15 @@ TEXT_COLUMNS = ("query", "title", PREFIX + TITLE_FIELDS)
 
 @dataclass(frozen=True)
 class TrainingRows:
-    """Some ``rows`` of a table of pairs, as ascending indices, with their float32 (rows, grades) ``targets``."""
+    """Some ``rows`` of a table of pairs, as ascending indices, with their float32 (rows, grades) ``targets``.
+
+    If they are ``noisy``, each target is the likelihood of a judge's answer under each grade, up to a factor.
+    """
 
     table: pa.Table
     rows: np.ndarray
     targets: np.ndarray
+    noisy: bool = False
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -183,7 +183,8 @@ def _tokenise(row_sets: list[TrainingRows], encoder: PairEncoder, folder: Path) 
             parts.append(encoder.encode(*chunk))
             update(sum(map(len, parts)), "")
     tokens = Tokens.joined(parts)
-    Examples(tokens, np.vstack([each.targets for each in row_sets])).save(folder)
+    noisy = np.repeat([each.noisy for each in row_sets], list(map(len, row_sets)))
+    Examples(tokens, np.vstack([each.targets for each in row_sets]), noisy).save(folder)
     if tokens.cut:
         say(f"{tokens.cut:,} {folder.name} pairs are cut to stage.max_length={encoder.max_length} tokens.")
     return tokens.unreadable
