@@ -60,15 +60,15 @@ def test_a_spreadsheet_with_its_own_names_is_remembered(autorel, quick):
 
 
 def test_new_held_out_labels_are_scored_without_retraining(autorel, quick, scored):
-    frame = generate(150).to_pandas()
-    later = (assign_splits(list(frame["query"]), None) != TRAIN) & (frame.index >= 750)
+    frame = generate(220).to_pandas()
+    later = (assign_splits(list(frame["query"]), None) != TRAIN) & (frame.index >= 1170)
     frame[~later].to_csv("labels.csv", index=False)
     autorel("fit", "data.path=labels.csv", f"grades=[{','.join(GRADES)}]", "stages=[minilm2]", *quick, "force=true")
     frame.to_csv("labels.csv", index=False)
     scored.clear()
     assert "up to date" in autorel("fit", "force=true")
     assert sum(scored) == 2 * later.sum()  # Once to warm up, and once to keep.
-    generate(200).to_pandas().to_csv("labels.csv", index=False)
+    generate(270).to_pandas().to_csv("labels.csv", index=False)
     assert "Trained minilm2" in autorel("fit", "force=true")
 
 
@@ -83,11 +83,11 @@ def test_new_held_out_labels_are_scored_without_retraining(autorel, quick, score
         (["cascade", "thresholds=sweep", "thresholds.tau=[0.5,0.5]"], "thresholds=fixed"),
         (["cascade", "thresholds=fixed", "thresholds.tau=[0.5]"], "for each stage"),
         (["cascade", "target.accuracy=89"], "fraction"),
-        (["cascade", "target.accuracy=0.99"], "best that can be"),
+        (["cascade", "target.accuracy=0.99"], "The highest that can"),
         (["cascade", "target.accuracy=0.5", "target.cost=2"], "only one"),
         (["cascade", "costs=[1]"], "2 stages"),
         (["cascade", "grades=[" + ",".join(GRADES[::-1]) + "]"], "trained on the grades"),
-        (["cascade", "data.path=leaky.csv", "grades=[" + ",".join(GRADES) + "]"], "flatter"),
+        (["cascade", "data.path=leaky.csv", "grades=[" + ",".join(GRADES) + "]"], "overstate its accuracy"),
         (["fit", "data.path=few.csv"], "Too few queries"),
         (["fit", "data.path=two.csv", "grades=[0,2]"], "'1' is not one of the grades"),
         (["fit", "data.path=none.csv"], "no file"),
