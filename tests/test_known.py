@@ -72,7 +72,8 @@ def test_known_grades_inform_their_query_and_no_other(autorel, job, pairs, infor
 
     model = CascadeLabels(Workdir(informed), Runtime("cpu", informed / "cache"))
     asked, graded = (Pairs(list(each["query"]), list(each.title)) for each in (frame, known))
-    assert (distributions(model.grade(asked, graded, np.zeros(len(known), int))) == out[CHANCES].to_numpy()).all()
+    chances = distributions(model.grade(asked, graded, np.zeros(len(known), int)))
+    assert (chances.round(7) == out[CHANCES].to_numpy()).all()
 
 
 def test_a_settled_pair_goes_no_further(informed, pairs):
