@@ -44,13 +44,19 @@ class TunedExits:
 def tune_exits(
     project: Project, labelled: Labelled, stages: LineUp, calibrator: Calibrator | None
 ) -> TunedExits | None:
-    """None for any other line-up, and for an accuracy target that is out of reach. Those are tuned as usual."""
+    """None if the line-up must be tuned as usual.
+
+    That is so for any other line-up, for cross-validated labels, for labels with another number of grades than the
+    exits give, and for an accuracy target that is out of reach.
+    """
     members = sorted(stages.members, key=lambda ref: not kind_of(project.stage(ref.name)).built_on)
     stage, target, names = project.stage(members[EARLY].name), project.state.target, [ref.name for ref in members]
     kind = kind_of(stage)
     if len(members) != 2 or not isinstance(kind, EarlyExitStage):
         return None
     if stage.info.teachers != {names[WHOLE]: project.stage(names[WHOLE]).info.version}:
+        return None
+    if labelled.pooled or len(stage.scale) != len(labelled.scale):
         return None
 
     stages = replace(stages, members=members, scores=Scores(stages.scores.table, names, stages.scores.grades))
