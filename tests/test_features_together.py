@@ -24,3 +24,10 @@ def test_the_default_cascade_is_calibrated_onto_another_scale(work, queries):  #
     graded = api.annotate(predictions[["query", "title"]], workdir=work, device="cpu")
     assert Workdir(work).cascade().grades == ["Bad", "Fair", "Good"]
     assert (graded["grade"] == predictions["grade"]).mean() > 0.8
+
+
+def test_few_labels_are_fitted_in_a_work_directory_that_has_early_exits(work):  # noqa: F811
+    api.fit(own_labels(30), work, grades=["Bad", "Fair", "Good"], stage={"epochs": 0.1}, device="cpu", force=True)
+    cascade = Workdir(work).cascade()
+    assert cascade.names == ["minilm"]
+    assert cascade.folds

@@ -69,6 +69,9 @@ def fit(settings: FitSettings) -> Result:
             spec, base = specs.pop(name), bases[name]
             if default and base and name not in infos and (why := _why_no_exits(project, dataset, base)):
                 say(f"{base} gets no early exits: {why}.")
+            elif base and dataset.labelled.pooled and not project.state.stages:  # They are left from other labels.
+                say(f"{name} is left out of the line-up: there are too few labels to certify early exits.")
+                project.state.stages = [other for other in project.stage_names() if other != name]
             else:
                 teaching.applied(spec, dataset).update(project, dataset, tracker, waiting=specs)
         tuned = routing.build(project, dataset, tracker)
