@@ -1,9 +1,13 @@
 """Features that each have their own tests, used together."""
 
 import pytest
+from test_day_one import judge, truth  # noqa: F401
 from test_early_exit import DEMO, default_fit, work  # noqa: F401
+from test_prompted_remote import mock  # noqa: F401
+from test_remap import table  # noqa: F401
 
 import autorel as api
+from autorel.queues.audit import queue_info
 from autorel.store.workdir import Workdir
 
 THREE = {"Irrelevant": "Bad", "Related": "Bad", "Substitute": "Fair", "Close": "Good", "Exact": "Good"}
@@ -11,9 +15,9 @@ THREE = {"Irrelevant": "Bad", "Related": "Bad", "Substitute": "Fair", "Close": "
 
 def own_labels(queries):
     """Labels on three grades, for queries that no stage of the default cascade has seen."""
-    table = DEMO.select(["query", "title", "label"]).to_pandas()
-    table = table[table["query"].isin(table["query"].unique()[:queries])]
-    return table.assign(query="the " + table["query"], label=table["label"].map(THREE))
+    rows = DEMO.select(["query", "title", "label"]).to_pandas()
+    rows = rows[rows["query"].isin(rows["query"].unique()[:queries])]
+    return rows.assign(query="the " + rows["query"], label=rows["label"].map(THREE))
 
 
 @pytest.mark.parametrize("queries", [40, 600])
@@ -31,3 +35,8 @@ def test_few_labels_are_fitted_in_a_work_directory_that_has_early_exits(work):  
     cascade = Workdir(work).cascade()
     assert cascade.names == ["minilm"]
     assert cascade.folds
+
+
+def test_an_audits_goal_is_measured_from_the_remapped_judge(table):  # noqa: F811
+    tuned = api.cascade(scores=table, stages=["generous"], costs=[1], target={"max_drop": 0.01})
+    assert queue_info(Workdir.at("runs/main"), "random").goal == pytest.approx(tuned["accuracy"] - 0.01, abs=0.005)

@@ -28,7 +28,10 @@ def queue_info(workdir: Workdir, pick: Pick) -> QueueInfo:
         goal, basis = target.accuracy, "the target"
     elif target and target.drop is not None:
         rows = workdir.held_out(cascade).of_split("calibration")
-        goal = float((rows.probabilities.argmax(2) == rows.labels).mean(1).max()) - target.drop
+        grades = rows.probabilities.argmax(2)
+        if cascade.alone:  # The target is a drop from the stages as they are after remapping.
+            grades = np.array([cascade.alone.predict((i,), [own]).grade for i, own in enumerate(rows.probabilities)])
+        goal = float((grades == rows.labels).mean(1).max()) - target.drop
         basis = f"the target ({target.drop:g} under the best single stage on the calibration rows)"
     return QueueInfo(pick, cascade.grades, cascade.fingerprint, goal, basis)
 
