@@ -1,5 +1,6 @@
 """Features that each have their own tests, used together."""
 
+import pandas as pd
 import pytest
 from test_day_one import judge, truth  # noqa: F401
 from test_early_exit import DEMO, default_fit, work  # noqa: F401
@@ -7,6 +8,7 @@ from test_prompted_remote import mock  # noqa: F401
 from test_remap import table  # noqa: F401
 
 import autorel as api
+from autorel.data.demo import GRADES
 from autorel.queues.audit import queue_info
 from autorel.store.workdir import Workdir
 
@@ -40,3 +42,14 @@ def test_few_labels_are_fitted_in_a_work_directory_that_has_early_exits(work):  
 def test_an_audits_goal_is_measured_from_the_remapped_judge(table):  # noqa: F811
     tuned = api.cascade(scores=table, stages=["generous"], costs=[1], target={"max_drop": 0.01})
     assert queue_info(Workdir.at("runs/main"), "random").goal == pytest.approx(tuned["accuracy"] - 0.01, abs=0.005)
+
+
+def test_a_dry_run_prices_an_unchecked_paid_stage(truth, judge):  # noqa: F811
+    api.fit("none", grades=list(GRADES), stage=judge)
+    pairs = pd.read_csv("labels.csv")[["query", "title"]].drop_duplicates()
+    forecast = api.annotate(pairs[:20], dry_run=True)
+    with api.Annotator.load() as annotator:
+        annotator.annotate(pairs[20:40])
+        spent = annotator.current().labeller.runtimes[0].spent
+    assert spent > 0
+    assert forecast["cost"] == pytest.approx(spent, rel=0.2)

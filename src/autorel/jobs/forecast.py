@@ -50,7 +50,9 @@ def forecast(job: JobSpec, labeller: Labeller) -> tuple[dict[str, float], str]:
         )
     if ungraded := len(pairs) - len(answered):
         say(f"About {ungraded * growth:,.0f} pairs would stay ungraded, as no stage can read or score them.")
-    cost = (state.cost(cascade.costs).sum() + cascade.costs[wanted].sum()) * growth
+    # An unchecked cascade has one stage, which has met no pairs before these, so no price is stored.
+    costs = cascade.costs if cascade.checked else np.array([labeller.scorer(0).dollars_per_million() or 0.0])
+    cost = (state.cost(costs).sum() + costs[wanted].sum()) * growth
     total = sum(seconds.values()) * growth + 2 * reading
     return {"rows": rows, "seconds": total, "cost": float(cost / 1e6 if cascade.dollars else cost)}, (
         f"{table}\nFrom a sample of {len(sample):,}: {rows:,} rows would take about "
