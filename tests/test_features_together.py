@@ -9,6 +9,7 @@ from test_remap import table  # noqa: F401
 
 import autorel as api
 from autorel.data.demo import GRADES
+from autorel.errors import AutorelError
 from autorel.queues.audit import queue_info
 from autorel.store.workdir import Workdir
 
@@ -53,3 +54,10 @@ def test_a_dry_run_prices_an_unchecked_paid_stage(truth, judge):  # noqa: F811
         spent = annotator.current().labeller.runtimes[0].spent
     assert spent > 0
     assert forecast["cost"] == pytest.approx(spent, rel=0.2)
+
+
+def test_no_output_replaces_the_copy_of_a_data_frame(table):  # noqa: F811
+    api.cascade(scores=table, stages=["generous"], costs=[1])
+    copy = Workdir.at("runs/main").state().scores
+    with pytest.raises(AutorelError, match="keeps inputs for itself"):
+        api.annotate(table.assign(title="sofa"), output=copy)

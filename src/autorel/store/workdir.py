@@ -30,6 +30,7 @@ OWN_FILES = {"project.json", "labels.parquet", "cascade.json", "answers.sqlite"}
 OWN_FOLDERS = {
     "stages",
     "heldout",
+    "inputs",
     "history",
     "report",
     "queues",
