@@ -1,7 +1,6 @@
 """Text that a stage's tokenizer does not know gets no grade from it."""
 
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +9,7 @@ import pytest
 from test_jobs import interrupt
 
 from autorel import Annotator
+from autorel.data.labels import Labelled
 from autorel.data.pairs import Pairs
 from autorel.errors import AutorelError
 from autorel.models.encoding import PairEncoder
@@ -88,7 +88,7 @@ def test_held_out_scoring_leaves_out_some_unreadable_rows_and_refuses_most(workd
         unreadable = np.arange(len(rows)) < share * len(rows)
         titles = pa.array(np.where(unreadable, THAI, rows["title"].to_pylist()).tolist())
         table = rows.set_column(rows.column_names.index("title"), "title", titles)
-        labelled = SimpleNamespace(scale=stage.scale, rows=lambda *splits: table)
+        labelled = Labelled(table, stage.scale)
         return np.isnan(heldout.score_held_out(stage, labelled, Runtime("cpu"))[0]).any(1), unreadable
 
     np.testing.assert_array_equal(*score(0.2))
