@@ -1,17 +1,24 @@
 """Features that each have their own tests, used together."""
 
 import pandas as pd
+import pyarrow as pa
 import pytest
 from test_day_one import judge, truth  # noqa: F401
 from test_early_exit import DEMO, default_fit, work  # noqa: F401
+from test_judges import NAMES, judged
 from test_prompted_remote import mock  # noqa: F401
 from test_remap import table  # noqa: F401
 
 import autorel as api
 from autorel.data.demo import GRADES
+from autorel.data.pairs import TITLE_FIELDS, Pairs
+from autorel.data.splits import TRAIN, assign_splits
 from autorel.errors import AutorelError
 from autorel.queues.audit import queue_info
+from autorel.queues.grade_store import reviewed_queues
+from autorel.service.details import Details
 from autorel.store.workdir import Workdir
+from autorel.tables.columns import Columns
 
 THREE = {"Irrelevant": "Bad", "Related": "Bad", "Substitute": "Fair", "Close": "Good", "Exact": "Good"}
 
@@ -61,3 +68,45 @@ def test_no_output_replaces_the_copy_of_a_data_frame(table):  # noqa: F811
     copy = Workdir.at("runs/main").state().scores
     with pytest.raises(AutorelError, match="keeps inputs for itself"):
         api.annotate(table.assign(title="sofa"), output=copy)
+
+
+def fit_judges(labels, **keys):
+    api.fit(labels, grades=NAMES, judges=["ranker", "llm"], costs=[1, 1000], target={"cost": 400}, **keys)
+    return Workdir.at("runs/main")
+
+
+def review_all(pairs, pick):
+    """Have people grade a queue of all these pairs, and return the queue's file."""
+    graded = api.annotate(pairs.drop(columns=["label", "split"], errors="ignore"))
+    api.review(graded, pick=pick, size=len(pairs), output="queue.csv")
+    queue, labels = pd.read_csv("queue.csv", dtype=str), dict(zip(pairs["title"], pairs["label"], strict=True))
+    queue.assign(label=[labels[title.split()[0]] for title in queue["title"]]).to_csv("queue.csv", index=False)
+    api.review(filled="queue.csv")
+    return queue
+
+
+def new_held_out(home):
+    rows = home.held_out(home.cascade()).table
+    return rows.filter(pa.array([query.startswith("q1 ") for query in rows["query"].to_pylist()]))
+
+
+def test_reviewed_grades_measure_column_judges_and_keep_their_title_fields():
+    labels, new = (judged(seed, 30).assign(brand="Acme") for seed in (0, 1))
+    home = fit_judges(labels, columns={"title": ["title", "brand"]})
+    assert not {"ranker", "llm"} & {*review_all(new, "random").columns}
+    assert Details(Columns()).table(next(reviewed_queues(home))).column_names == ["query"]
+    api.cascade()
+    pairs = Pairs.stored(new_held_out(home), [TITLE_FIELDS, "judge:ranker", "judge:llm"])
+    assert len(pairs) == (assign_splits(new["query"].tolist(), None, carve=False) != TRAIN).sum() > 0
+    expected = new.set_index("title").loc[[fields["title"] for fields in pairs.named_fields]]
+    assert pairs.fields["judge:llm"] == expected["llm"].tolist()
+    assert list(map(float, pairs.fields["judge:ranker"])) == expected["ranker"].tolist()
+    with pytest.raises(AutorelError, match="The column llm: 'no idea'"):
+        api.review(judged(2, 1).assign(brand="Acme", llm="no idea"), output="bad.csv")
+
+
+def test_a_judge_that_graded_only_the_hard_pairs_of_a_queue_is_not_measured_on_them():
+    home, new = fit_judges(judged(0, 30)), judged(1, 30)
+    review_all(new.assign(llm=new["llm"].where((new["ranker"] - 1).abs() < 0.6)), "random")
+    api.cascade()
+    assert not len(new_held_out(home))

@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
+from typing import cast
 
 import pyarrow as pa
 from msgspec import structs
 
 from autorel.console import say
 from autorel.data.grades import Scale
-from autorel.data.pairs import IDS
+from autorel.data.pairs import IDS, Pairs
 from autorel.errors import AutorelError
 from autorel.pipeline.command import Result, command
 from autorel.pipeline.decisive import decisive_queue
+from autorel.pipeline.judges import stored_judges
 from autorel.pipeline.project import Project
 from autorel.queues.agreement import agreement, agreement_lines, disputes
 from autorel.queues.audit import findings, queue_info
@@ -24,6 +26,8 @@ from autorel.queues.queues import LABEL, UNJUDGED, Pick, Queue, QueueInfo
 from autorel.queues.responses import read_responses
 from autorel.settings.review import ReviewSettings
 from autorel.settings.values import as_typed
+from autorel.stages.column import ColumnStage
+from autorel.stages.kind import fields_read, kind_of
 from autorel.tables.files import File, find_files
 from autorel.tables.text import as_text, query_groups
 from autorel.tables.writing import output_format
@@ -136,7 +140,11 @@ def _picked_queue(project: Project[ReviewSettings]) -> tuple[Queue, int]:
         picker.checked = not home.has_cascade() or home.cascade().checked
     elif pick == "queries" and home.has_cascade():
         picker.trained = home.trained_queries(home.cascade())
+    judges = [cast(ColumnStage, kind_of(project.stage(name))) for name in stored_judges(project)]
+    picker.judges = fields_read(judges)
     rows = picker.choose(files, _encoding(settings, files))
+    for judge in judges:  # A stored queue cannot be corrected, so refuse a cell now that the next fit would refuse.
+        judge.read(Pairs.stored(rows, judge.reads))
     if pick == "informative":
         rows = informative_rows(rows, home, size)
     for role in IDS:

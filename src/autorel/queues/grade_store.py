@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from autorel.console import say
 from autorel.data.labels import Labelled, labelled_table
-from autorel.data.pairs import TITLE_FIELDS, with_fields
+from autorel.data.pairs import JUDGE, PREFIX, TITLE_FIELDS, with_fields
 from autorel.data.ratings import merge_ratings, precedence
 from autorel.data.splits import TRAIN
 from autorel.queues.corrections import corrected
@@ -20,7 +20,7 @@ from autorel.queues.queues import FIELDS, ID, LABEL, WITH_SUGGESTIONS, Queue, lo
 from autorel.queues.responses import GradedQueue, Response
 from autorel.store import documents
 from autorel.store.workdir import Workdir
-from autorel.tables.text import pair_key
+from autorel.tables.text import fold, pair_key
 from autorel.tables.writing import write_table
 
 UNNAMED = "unnamed"
@@ -161,8 +161,23 @@ def _with_added(labelled: Labelled, queues: list[GradedQueue]) -> Labelled:
     added = labelled_table(queries, titles, splits, firsts, *merged)
     fields = [queue.rows[FIELDS][row].as_py() if FIELDS in queue.rows.column_names else "" for queue, row, _ in given]
     added = with_fields(added, {TITLE_FIELDS: fields}, firsts) if any(fields) else added
+    for field in (name.removeprefix(PREFIX) for name in labelled.table.column_names if name.startswith(PREFIX + JUDGE)):
+        cells = {each.queue.name: _judge_cells(each.queue, field) for each in queues}
+        added = with_fields(added, {field: [cells[queue.name][row] for queue, row, _ in given]}, firsts)
     say(f"Added {len(added):,} pairs from review.{''.join(notes)}")
     return replace(labelled, table=pa.concat_tables([labelled.table, added], promote_options="permissive"))
+
+
+def _judge_cells(queue: Queue, field: str) -> list[str]:
+    """A judge's cell for each row of a queue. They are all empty unless the judge graded every row.
+
+    A dear judge is often asked only about the hard pairs, and those alone would bias the calibration and the report.
+    """
+    # A file that was graded on the page keeps all its columns, under their own names.
+    for name in (PREFIX + field, PREFIX + fold(field.removeprefix(JUDGE))):
+        if name in queue.rows.column_names and all(cells := queue.rows[name].to_pylist()):
+            return cells
+    return [""] * len(queue.rows)
 
 
 def reviewed_queues(workdir: Workdir) -> Iterator[Queue]:

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from autorel.console import progress
 from autorel.data.grades import Scale
-from autorel.data.pairs import IDS, TITLE_FIELDS, Pairs
+from autorel.data.pairs import IDS, TITLE_FIELDS, Pairs, with_fields
 from autorel.data.splits import TRAIN, assign_splits
 from autorel.errors import AutorelError
 from autorel.queues.queues import FIELDS, Pick
@@ -37,6 +37,7 @@ class Row(NamedTuple):
     confidence: float | None
     by_model: bool
     title_fields: str
+    judge_cells: tuple[str, ...] = ()
 
 
 Drawn = tuple[float, object, Row]
@@ -49,7 +50,8 @@ class Picker:
 
     ``splits`` has the split of each labelled query. ``named`` has the roles whose column the command named, which
     never fall back on the usual name. ``checked`` is false if the cascade's grades have no confidence yet.
-    ``choose`` sets ``graded_`` if the input has a model's grades to pick by.
+    ``choose`` sets ``graded_`` if the input has a model's grades to pick by. ``judges`` names the fields of the work
+    directory's judges, whose cells the queue keeps for the next fit.
 
     For ``informative`` it draws ``size`` whole queries, which are the candidates.
     """
@@ -64,6 +66,7 @@ class Picker:
     trained: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
     splits: Mapping[str, str] = field(default_factory=dict)
     checked: bool = True
+    judges: Sequence[str] = ()
     graded_: bool = field(default=False, init=False)
 
     def choose(self, files: Sequence[File], encoding: str) -> pa.Table:
@@ -86,7 +89,7 @@ class Picker:
             raise AutorelError(f"{', '.join(file.name for file in files[:3])} has no {WANTED[self.pick]} to review.")
         # Shuffled within a query, since a ranker's order would sway the grades.
         shuffled = [sorted(rows, key=lambda row: pair_key(row.query, row.title)) for _, rows in kept.values()]
-        return queue_rows([row for rows in shuffled for row in rows])
+        return queue_rows([row for rows in shuffled for row in rows], self.judges)
 
     def _drawn(self, batch: pa.Table, source: str, first: int, rng: np.random.Generator, bar: float) -> Iterator[Drawn]:
         columns, stated = self._columns(batch, source), find_column(batch, "confidence")
@@ -150,10 +153,9 @@ class Picker:
         by_model = [bool(grade >= 0 and stage != HUMAN) for grade, stage in zip(grades, column("stage"), strict=True)]
         ids = [column(columns.names(role)[0]) for role in IDS]
         stated = [None if np.isnan(value) else value for value in confidences.tolist()]
-        pairs = Pairs.read(table, columns, [TITLE_FIELDS])
-        return map(
-            Row, *ids, pairs.queries, pairs.titles, grades.tolist(), stated, by_model, pairs.fields[TITLE_FIELDS]
-        )
+        pairs = Pairs.read(table, columns, [TITLE_FIELDS, *self.judges])
+        fields, cells = pairs.fields[TITLE_FIELDS], [pair[2:] for pair in pairs.select(self.judges)]
+        return map(Row, *ids, pairs.queries, pairs.titles, grades.tolist(), stated, by_model, fields, cells)
 
 
 WANTED = {
@@ -164,10 +166,13 @@ WANTED = {
 }
 
 
-def queue_rows(rows: list[Row]) -> pa.Table:
+def queue_rows(rows: list[Row], judges: Sequence[str] = ()) -> pa.Table:
     """A row that was drawn twice is asked about once, and counts twice."""
     weights = Counter(rows)
     kinds = [*[pa.string()] * 4, pa.int64(), pa.float64(), pa.bool_(), pa.string()]
-    columns = dict(zip([*Row._fields[:-1], FIELDS], map(pa.array, zip(*weights, strict=True), kinds), strict=True))
+    *values, cells = zip(*weights, strict=True)
+    columns = dict(zip([*Row._fields[:-2], FIELDS], map(pa.array, values, kinds), strict=True))
     absent = [name for name in (*IDS, FIELDS) if not any(columns[name].to_pylist())]
-    return pa.table(columns | {"weight": list(weights.values())}).drop_columns(absent)
+    table = pa.table(columns | {"weight": list(weights.values())}).drop_columns(absent)
+    by_judge = zip(judges, zip(*cells, strict=True), strict=True)
+    return with_fields(table, {name: own for name, own in by_judge if any(own)})

@@ -52,7 +52,7 @@ class QueueInfo(msgspec.Struct, omit_defaults=True):
 @dataclass(frozen=True)
 class Queue:
     """``rows`` has the ``TEXTS`` that the input had, ``grade`` (an index on the scale, or -1), ``confidence``,
-    ``by_model``, and ``weight`` (how many of the picked rows were this one).
+    ``by_model``, and ``weight`` (how many of the picked rows were this one). Judges' cells are stored as fields.
     """
 
     info: QueueInfo

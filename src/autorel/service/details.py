@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from autorel.data.grades import Scale
-from autorel.data.pairs import IDS, PREFIX, TITLE_FIELDS, Pairs, read_fields
+from autorel.data.pairs import IDS, JUDGE, PREFIX, TITLE_FIELDS, Pairs, read_fields
 from autorel.qrels.inputs import PRODUCT, InputTable
 from autorel.queues.queues import FIELDS, Queue
 from autorel.tables.columns import Columns, find_column
@@ -48,7 +48,8 @@ class Details:
         if "product_id" in rows.column_names:
             sources = [source for source in self.products if source.has(PRODUCT.id)]
             cells = cells_at(sources, [pc.index_in(rows["product_id"], each.ids(PRODUCT)) for each in sources])
-        kept = [name for name in rows.column_names if name.startswith(PREFIX) and name != FIELDS]
+        for_fit = (FIELDS, PREFIX + JUDGE)
+        kept = [name for name in rows.column_names if name.startswith(PREFIX) and not name.startswith(for_fit)]
         cells |= {name.removeprefix(PREFIX): rows[name] for name in kept}
         cells |= {fold(getattr(self.columns, role)): rows[role] for role in IDS if role in rows.column_names}
         return pa.table(cells | {fold(self.columns.query): rows["query"]})
