@@ -110,3 +110,10 @@ def test_a_judge_that_graded_only_the_hard_pairs_of_a_queue_is_not_measured_on_t
     review_all(new.assign(llm=new["llm"].where((new["ranker"] - 1).abs() < 0.6)), "random")
     api.cascade()
     assert not len(new_held_out(home))
+
+
+def test_fit_says_that_unlabelled_pairs_went_unused_without_early_exits(tiny, capsys):
+    stage = {"model": str(tiny["bert"]), "epochs": 0.1, "precision": "float32"}
+    labels = judged(0, 30).assign(title=lambda rows: "sofa " + rows["title"])
+    api.fit(labels, grades=NAMES, unlabelled=judged(1, 2), stage=stage, device="cpu", force=True)
+    assert "without LoRA. unlabelled= was not used" in "".join(capsys.readouterr())

@@ -65,12 +65,13 @@ def fit(settings: FitSettings) -> Result:
     with tracking(settings, project.home) as tracker:
         bases = {name: spec.kind.built_on for name, spec in specs.items()}
         infos = {name: project.stage(name).info for name in project.stage_names()}
+        unused = " unlabelled= was not used: here it serves only early exits." * (settings.unlabelled is not None)
         for name in teaching.in_order(teachers_first(list(specs), infos, bases)):
             spec, base = specs.pop(name), bases[name]
             if default and base and name not in infos and (why := _why_no_exits(project, dataset, base)):
-                say(f"{base} gets no early exits: {why}.")
+                say(f"{base} gets no early exits: {why}.{unused}")
             elif base and dataset.labelled.pooled and not project.state.stages:  # They are left from other labels.
-                say(f"{name} is left out of the line-up: there are too few labels to certify early exits.")
+                say(f"{name} is left out of the line-up: there are too few labels to certify early exits.{unused}")
                 project.state.stages = [other for other in project.stage_names() if other != name]
             else:
                 teaching.applied(spec, dataset).update(project, dataset, tracker, waiting=specs)
