@@ -1,5 +1,7 @@
 """Features that each have their own tests, used together."""
 
+from pathlib import Path
+
 import pandas as pd
 import pyarrow as pa
 import pytest
@@ -117,3 +119,17 @@ def test_fit_says_that_unlabelled_pairs_went_unused_without_early_exits(tiny, ca
     labels = judged(0, 30).assign(title=lambda rows: "sofa " + rows["title"])
     api.fit(labels, grades=NAMES, unlabelled=judged(1, 2), stage=stage, device="cpu", force=True)
     assert "without LoRA. unlabelled= was not used" in "".join(capsys.readouterr())
+
+
+def test_a_moved_work_directory_finds_its_copies_of_data_frames(table):  # noqa: F811
+    before = api.cascade(scores=table, stages=["generous"], costs=[1])
+    Path("runs/main").rename("moved")
+    assert api.cascade(workdir="moved")["accuracy"] == before["accuracy"]
+
+
+def test_a_moved_student_finds_its_unlabelled_pairs(tiny, autorel):
+    stage = {"preset": "minilm", "model": str(tiny["bert"]), "epochs": 0.1, "precision": "float32"}
+    keys = {"judges": ["llm"], "costs": [1, 1000], "device": "cpu", "force": True}
+    api.fit(judged(0, 30), grades=NAMES, unlabelled=judged(1, 5), stage=stage, **keys)
+    Path("runs/main").rename("moved")
+    assert "minilm is up to date" in autorel("fit", "workdir=moved", "device=cpu", "force=true")

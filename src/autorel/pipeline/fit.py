@@ -126,6 +126,8 @@ def _stage_specs(project: Project[FitSettings], default: list[str]) -> list[Stag
         elif name in project.stage_names():
             own = stored_keys(project.stage(name))
             own = {key: value for key, value in own.items() if not (retaught and key in ("teacher", "unlabelled"))}
+            if "unlabelled" in own:
+                own["unlabelled"] = project.home.relocated(own["unlabelled"])
             if kept := [f"{key}={as_typed(own[key])}" for key in own if key not in {"stage", "stage.name", *shared}]:
                 say(f"{name} keeps {' '.join(kept)} from its last training.")
         elif name in options("stage"):

@@ -114,9 +114,7 @@ class Project(Generic[S]):
             return tables and paths
         paths = []
         for file in find_files(tables, key):
-            paths.append(
-                self.home.root / "inputs" / f"{file.digest()[:16]}.parquet" if isinstance(file, Frame) else file.name
-            )
+            paths.append(self.home.input_copy(file.digest()) if isinstance(file, Frame) else file.name)
             if isinstance(file, Frame):
                 write_table(file.table, paths[-1])
         return absolute(paths if len(paths) > 1 else paths[0])

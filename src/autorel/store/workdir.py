@@ -107,7 +107,22 @@ class Workdir:
         return self.root / "project.json"
 
     def state(self) -> ProjectState:
-        return documents.load(ProjectState, self.project) if self.project.exists() else ProjectState()
+        state = documents.load(ProjectState, self.project) if self.project.exists() else ProjectState()
+        state.scores, state.queries, state.products = map(self.relocated, (state.scores, state.queries, state.products))
+        return state
+
+    def input_copy(self, digest: str) -> Path:
+        """Where a data frame with this digest is kept for later commands."""
+        return self.root / "inputs" / f"{digest[:16]}.parquet"
+
+    def relocated(self, paths: str | list[str] | None) -> str | list[str] | None:
+        """Remembered paths, with the copies of data frames where they are now: the work directory may have moved."""
+
+        def now(path: str) -> str:
+            match = re.search(r"[/\\]inputs[/\\]([0-9a-f]{16})\.parquet$", path)
+            return str(copy.absolute()) if match and (copy := self.input_copy(match[1])).exists() else path
+
+        return now(paths) if isinstance(paths, str) else paths and list(map(now, paths))
 
     @property
     def labels(self) -> Path:
