@@ -133,3 +133,10 @@ def test_a_moved_student_finds_its_unlabelled_pairs(tiny, autorel):
     api.fit(judged(0, 30), grades=NAMES, unlabelled=judged(1, 5), stage=stage, **keys)
     Path("runs/main").rename("moved")
     assert "minilm is up to date" in autorel("fit", "workdir=moved", "device=cpu", "force=true")
+
+
+def test_min_confidence_names_the_lack_of_confidences(truth, judge):  # noqa: F811
+    api.fit("none", grades=list(GRADES), stage=judge)
+    graded = api.annotate(pd.read_csv("labels.csv")[["query", "title"]][:5])
+    with pytest.raises(AutorelError, match=r"have no confidences.*Leave out min_confidence"):
+        api.export(graded, format="pairs", output="pairs.csv", min_confidence=0.5)

@@ -46,7 +46,7 @@ class ExportRows:
             raise AutorelError(
                 f"min_confidence would have no effect, as {name} has no column 'confidence'. Leave it out."
             )
-        kept = [mask & _confident(ratings, min_confidence) for mask, ratings in zip(graded, files, strict=True)]
+        kept = [mask & _confident(ratings, mask, min_confidence) for mask, ratings in zip(graded, files, strict=True)]
         total, with_grade, left = sum(map(len, graded)), sum(map(np.sum, graded)), sum(map(np.sum, kept))
         if total > with_grade:
             say(f"Left out {total - with_grade:,} of {total:,} rows, which have no grade.")
@@ -143,7 +143,7 @@ class ExportRows:
         return self.ratings.astype(int).tolist()
 
 
-def _confident(ratings: Ratings, minimum: float | None) -> np.ndarray | bool:
+def _confident(ratings: Ratings, graded: np.ndarray, minimum: float | None) -> np.ndarray | bool:
     """A mask of the rows whose confidence reaches ``minimum``. People's grades need no confidence."""
     if minimum is None:
         return True
@@ -154,4 +154,9 @@ def _confident(ratings: Ratings, minimum: float | None) -> np.ndarray | bool:
             raise AutorelError(f"{name} has a model's grades and no column 'confidence'. Leave out min_confidence.")
         return True
     confidence = to_numbers(column, f"{name}: the column 'confidence'")
+    if (by_model := graded & ~by_people).any() and np.isnan(confidence[by_model]).all():
+        raise AutorelError(
+            f"The model's grades in {name} have no confidences, as an unchecked cascade gives none. "
+            "Leave out min_confidence, or check the cascade against people's grades and label again."
+        )
     return (confidence >= minimum) | (by_people & np.isnan(confidence))
