@@ -140,3 +140,13 @@ def test_min_confidence_names_the_lack_of_confidences(truth, judge):  # noqa: F8
     graded = api.annotate(pd.read_csv("labels.csv")[["query", "title"]][:5])
     with pytest.raises(AutorelError, match=r"have no confidences.*Leave out min_confidence"):
         api.export(graded, format="pairs", output="pairs.csv", min_confidence=0.5)
+
+
+def test_uncertain_pairs_of_any_query_join_cross_validated_labels_and_leave_their_accuracy():
+    labels, new = judged(0, 30).drop(columns="split"), judged(1, 20)
+    home = fit_judges(labels)
+    before = home.held_out(home.cascade()).table.select(["query", "title", "label"])
+    assert home.cascade().folds
+    assert len(review_all(new, "uncertain")) == len(new)
+    api.fit()
+    assert home.held_out(home.cascade()).table.select(before.column_names).equals(before)

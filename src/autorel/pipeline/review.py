@@ -138,6 +138,7 @@ def _picked_queue(project: Project[ReviewSettings]) -> tuple[Queue, int]:
     if pick == "uncertain":
         picker.judged, picker.splits = judged_pairs(home), stated_splits(home)
         picker.checked = not home.has_cascade() or home.cascade().checked
+        picker.pooled = home.has_cascade() and bool(home.cascade().folds)
     elif pick == "queries" and home.has_cascade():
         picker.trained = home.trained_queries(home.cascade())
     judges = [cast(ColumnStage, kind_of(project.stage(name))) for name in stored_judges(project)]

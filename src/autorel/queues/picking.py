@@ -51,7 +51,8 @@ class Picker:
     ``splits`` has the split of each labelled query. ``named`` has the roles whose column the command named, which
     never fall back on the usual name. ``checked`` is false if the cascade's grades have no confidence yet.
     ``choose`` sets ``graded_`` if the input has a model's grades to pick by. ``judges`` names the fields of the work
-    directory's judges, whose cells the queue keeps for the next fit.
+    directory's judges, whose cells the queue keeps for the next fit. ``pooled`` is true if the labels are
+    cross-validated, so that every query trains.
 
     For ``informative`` it draws ``size`` whole queries, which are the candidates.
     """
@@ -66,6 +67,7 @@ class Picker:
     trained: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
     splits: Mapping[str, str] = field(default_factory=dict)
     checked: bool = True
+    pooled: bool = False
     judges: Sequence[str] = ()
     graded_: bool = field(default=False, init=False)
 
@@ -107,7 +109,7 @@ class Picker:
         else:  # A pair that no stage could grade needs a person most.
             priorities = np.nan_to_num(confidences, nan=-1) + TIE_BREAK * rng.random(len(batch))
         taken = np.flatnonzero(priorities <= bar)
-        if self.pick == "uncertain" and graded:
+        if self.pick == "uncertain" and graded and not self.pooled:
             taken = taken[self._would_train(columns.text(batch.take(taken), "query") or [])]
         rows = self._rows(batch.take(taken), columns, confidences[taken], source)
         for index, row in zip(taken.tolist(), rows, strict=True):
