@@ -23,6 +23,8 @@ Commands take `key=value` arguments, and the [Python functions](python.md) take 
 
 `python docs/make_keys.py` writes this page from the code."""
 REMEMBERED = {*ProjectState.__struct_fields__, "price", "router", "calibrator", "thresholds"}
+PROJECT_KEYS = {name for command in ("train", "cascade", "fit") for name in COMMANDS[command].known_keys()}
+OWN_FILES = {("queries", "search"), ("queries", "serve"), ("products", "serve")}
 LINE = re.compile(r"(?P<indent> *)(?P<key>\w+): *(?P<value>.*?)(?:  # (?P<meaning>.*))?")
 
 
@@ -33,8 +35,9 @@ def table(rows):
     return "\n".join(["| Key | Default | Meaning |", "| --- | --- | --- |", *lines])
 
 
-def row(name: str, key: Key):
-    mark = " •" if name.partition(".")[0] in REMEMBERED else ""
+def row(name: str, key: Key, command: str):
+    kept = name in PROJECT_KEYS and name.partition(".")[0] in REMEMBERED and (name, command) not in OWN_FILES
+    mark = " •" if kept else ""
     return name, mark, "" if key.default is None else as_typed(key.default), key.meaning
 
 
@@ -43,7 +46,7 @@ def command_sections():
     owners = {}
     for command, settings in COMMANDS.items():
         for name, key in settings.known_keys().items():
-            owners.setdefault(row(name, key), []).append(f"`{command}`")
+            owners.setdefault(row(name, key, command), []).append(f"`{command}`")
     sections = {}
     for each, commands in owners.items():
         sections.setdefault(tuple(commands), []).append(each)

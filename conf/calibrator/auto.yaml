@@ -1,2 +1,2 @@
-# Per-class isotonic for the paper's recipe, Platt scaling for a stage alone, and none on top of a fusion.
+# Per-class isotonic for the paper's recipe. The default router maps each stage onto people's grades instead.
 _target_: null

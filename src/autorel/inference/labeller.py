@@ -26,7 +26,7 @@ from autorel.routing.policy import Routing
 from autorel.routing.router import STOP
 from autorel.scoring.exits import ExitBackend
 from autorel.scoring.scorer import UNREADABLE, Scorer
-from autorel.stages.column import ColumnScorer, ColumnStage
+from autorel.stages.column import ColumnStage
 from autorel.stages.heldout import SERVED, fold_scores
 from autorel.stages.kind import StageKind, fields_read, kind_of
 from autorel.stages.runtime import Runtime
@@ -106,8 +106,8 @@ class Labeller:
     def check_cells(self, pairs: Pairs) -> None:
         """Refuse a judge's cell that holds no grade or score, before any work is done on the pairs."""
         for kind in self.kinds.values():
-            if isinstance(kind, ColumnStage):
-                kind.read(pairs)
+            if column := kind.column_scorer():
+                column.score(pairs)
 
     def known_model(self, known: Known) -> KnownModel | None:
         """The model by which these grades inform their queries, if they do. The paper's router never uses one."""
@@ -123,8 +123,8 @@ class Labeller:
 
     def evidence(self, pairs: Pairs, known: Known) -> Evidence | None:
         model = self.known_model(known)
-        first = self.kinds[self.path[0]]
-        reference = first.read if isinstance(first, ColumnStage) else None
+        column = self.kinds[self.path[0]].column_scorer()
+        reference = column.score if column else None
         return known.evidence(pairs, model, self._trained_queries, reference) if model else None
 
     @cached_property
@@ -144,8 +144,8 @@ class Labeller:
 
     def scorer(self, stage: int) -> Scorer:
         with self._lock:
-            if isinstance(column := self.kinds[stage], ColumnStage):  # That of a score table has no folder.
-                return ColumnScorer(column)
+            if column := self.kinds[stage].column_scorer():  # That of a score table has no folder.
+                return column
             if stage not in self.scorers:
                 kind, stored, runtime = self.kinds[stage], self._stored(stage), self.runtimes[stage]
                 if self.scorers and not kind.has_room(stored, runtime):  # Then the stages take turns.

@@ -147,7 +147,7 @@ def _with_added(labelled: Labelled, queues: list[GradedQueue]) -> Labelled:
     hard = np.array([queue.info.pick in (*WITH_SUGGESTIONS, "decisive") for queue, _, _ in given])
     unused = {
         "are in the data already": np.array([key in own for key in keys]),
-        "were picked as uncertain and have held-out queries": hard & (splits != TRAIN),
+        "were not picked at random and have held-out queries": hard & (splits != TRAIN),
         "have no title": np.array([not title for title in titles]),
     }
     usable = ~np.any([*unused.values()], axis=0)

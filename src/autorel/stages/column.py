@@ -71,6 +71,9 @@ class ColumnStage(StageKind):
     def _source(self) -> str:
         return f"The column {self.column or self.name}"
 
+    def column_scorer(self) -> Scorer:
+        return ColumnScorer(self)
+
     def lacks(self, pairs: Pairs) -> np.ndarray:
         cells = zip(*pairs.select(self.reads).fields.values(), strict=True)
         return np.array([not any(row) for row in cells], bool)

@@ -100,6 +100,10 @@ class StageKind(ABC):
         """Whether it only ranks pairs, and so has no grade of its own to keep."""
         return False
 
+    def column_scorer(self) -> Scorer | None:
+        """For a ``given`` kind, its scorer, which needs no stored files."""
+        return None
+
     def lacks(self, pairs: Pairs) -> np.ndarray:
         """A mask of the pairs for which a ``given`` answer has not been bought yet."""
         return np.zeros(len(pairs), bool)
