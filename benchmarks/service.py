@@ -81,7 +81,7 @@ async def load(url, bodies, clients):
 
 def speed(arguments, folder):
     arguments.device, source, rows = "cpu", Pairs(arguments.data), []
-    plain, _ = prepare(arguments, folder)
+    plain, _ = prepare(arguments, arguments.stage, folder)
     workdir = arguments.workdir if arguments.whole else folder / "work"
 
     def measure(url, clients, size, requests):
