@@ -16,7 +16,7 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 
 SHARED_PAIRS = 512
-label, _ = peer(*sys.argv[1:], "cpu")
+label, *_ = peer(*sys.argv[1:], "cpu")
 app, model_thread, waiting = FastAPI(), ThreadPoolExecutor(1), []
 
 
