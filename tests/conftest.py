@@ -104,8 +104,7 @@ def workdir(fitted, tmp_path):
 
 
 @pytest.fixture
-def page_of():
-    """Open a file in Chromium, making sure that it loads nothing else and reports no error."""
+def browser():
     from playwright.sync_api import sync_playwright
 
     chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -113,18 +112,24 @@ def page_of():
         pytest.skip("needs Chromium on the PATH")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
-
-        def opened(path):
-            page, faults, address = browser.new_page(), [], path.absolute().as_uri()
-            page.on("request", lambda request: request.url == address or faults.append(request.url))
-            page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-            page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-            page.goto(address)
-            assert not faults
-            return page
-
-        yield opened
+        yield browser
         browser.close()
+
+
+@pytest.fixture
+def page_of(browser):
+    """Open a file in Chromium, making sure that it loads nothing else and reports no error."""
+
+    def opened(path):
+        page, faults, address = browser.new_page(), [], path.absolute().as_uri()
+        page.on("request", lambda request: request.url == address or faults.append(request.url))
+        page.on("console", lambda message: message.type == "error" and faults.append(message.text))
+        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+        page.goto(address)
+        assert not faults
+        return page
+
+    return opened
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """The grading page in Chromium."""
 # ruff: noqa: F811
 
-import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -19,32 +18,25 @@ IDLE = "main[aria-busy=false]"
 
 
 @pytest.fixture
-def visit():
+def visit(browser):
     """Open a server's page in a browser of its own. No page may fail, or load from anywhere else."""
-    from playwright.sync_api import sync_playwright
+    faults = []
 
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if not chromium:
-        pytest.skip("needs Chromium on the PATH")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
-        faults = []
+    def opened(url, rater=None, **device):
+        page, url = browser.new_context(**device).new_page(), str(url)
+        page.set_default_timeout(120_000)
+        page.on("request", lambda request: "://127.0.0.1:" in request.url or faults.append(request.url))
+        page.on("pageerror", faults.append)
+        page.goto(url)
+        if rater:
+            page.get_by_label("Your name").fill(rater)
+            press(page, "Enter", "a.card")
+            press(page, "Enter", ".ask, .end")
+        return page
 
-        def opened(url, rater=None, **device):
-            page, url = browser.new_context(**device).new_page(), str(url)
-            page.set_default_timeout(120_000)
-            page.on("request", lambda request: "://127.0.0.1:" in request.url or faults.append(request.url))
-            page.on("pageerror", faults.append)
-            page.goto(url)
-            if rater:
-                page.get_by_label("Your name").fill(rater)
-                press(page, "Enter", "a.card")
-                press(page, "Enter", ".ask, .end")
-            return page
-
-        yield opened
-        browser.close()
-        assert not faults
+    yield opened
+    browser.close()  # First, so that a fault which is still on its way counts.
+    assert not faults
 
 
 def press(page, key, then=None):
