@@ -22,18 +22,21 @@ def table_of(titles, name="extra"):
     return pa.table({"query": ["q"] * len(titles), "title": titles, name: ["1"] * len(titles)})
 
 
-def test_formulas_are_guarded_and_counted_and_numbers_are_not():
+def test_formulas_are_guarded_and_counted_and_numbers_are_not(capsys):
     titles = ["=1+1", "-3", "+1.5e3", "-0,5", "-3 lamps", "'=x", "'tis", "a;=b", "a-b"]
-    assert write_table(table_of(titles, "@id"), "out.csv", guard=True) == 5
+    write_table(table_of(titles, "@id"), "out.csv", guard=True)
+    assert "Guarded 5 cells of out.csv" in capsys.readouterr().out
     with Path("out.csv").open(newline="") as stream:
         header, *rows = csv.reader(stream)
     assert header == ["query", "title", "'@id"]
     assert [row[1] for row in rows] == ["'=1+1", "-3", "+1.5e3", "-0,5", "'-3 lamps", "''=x", "'tis", "a;'=b", "a-b"]
 
 
-def test_a_file_with_nothing_to_guard_is_the_same_either_way():
+def test_a_file_with_nothing_to_guard_is_the_same_either_way(capsys):
     table = table_of(["lamp, tall", "-3"]).append_column("score", [[-1.5, float("nan")]])
-    assert write_table(table, "guarded.csv", guard=True) == write_table(table, "exact.csv") == 0
+    write_table(table, "guarded.csv", guard=True)
+    write_table(table, "exact.csv")
+    assert not capsys.readouterr().out
     assert Path("guarded.csv").read_bytes() == Path("exact.csv").read_bytes()
 
 

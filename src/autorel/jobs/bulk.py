@@ -208,6 +208,4 @@ def _write(job: JobSpec, folder: JobFolder, count: int, labeller: Labeller, reas
                 yield joined(chunk)
                 update(chunk + 1, "chunks")
 
-        guarded = write_batches(tables(), schema, job.output, folder.root, guard=not job.verbatim)
-    if guarded:
-        say(f"Guarded {guarded:,} cells that a spreadsheet would run as formulas. verbatim=true turns that off.")
+        write_batches(tables(), schema, job.output, folder.root, guard=not job.verbatim)

@@ -59,8 +59,8 @@ def search(settings: SearchSettings) -> Result:
     with open_journal(_journal_path(project, output), spec, settings.restart) as journal:
         _fill(journal, settings, service, list(dict.fromkeys(queries.texts)))
         run = run_table(queries, journal.results, list(spec.fields))
-        if output and (guarded := write_table(run, output, guard=not settings.verbatim)):
-            say(f"Guarded {guarded:,} cells that a spreadsheet would run. verbatim=true leaves them as they are.")
+        if output:
+            write_table(run, output, guard=not settings.verbatim)
     empty = run["product_id"].null_count
     for name, path in spec.fields.items():
         if empty < len(run) == run[name].null_count:

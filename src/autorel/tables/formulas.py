@@ -10,6 +10,8 @@ import re
 from collections.abc import Sequence
 from typing import IO, Any, Literal
 
+from autorel.console import say
+
 SIGNS = r"[=+\-@\uff1d\uff0b\uff0d\uff20]"
 # A spreadsheet that splits at semicolons alone ignores our quotes, so a cell can also start after ; or a line break.
 CELL_START = r"(?:\A|(?<=[;\r\n]))"
@@ -52,6 +54,11 @@ class GuardingWriter:
             self.quoting.writerow(safe)
         else:
             self.plain.writerow(row)
+
+
+def report_guarded(count: int, output: str) -> None:
+    if count:
+        say(f"Guarded {count:,} cells of {output} that a spreadsheet would run. verbatim=true leaves them as they are.")
 
 
 def may_be_guarded(header: Sequence[str], line: str, separator: str) -> bool:

@@ -18,7 +18,7 @@ from autorel.atomic import replacing
 from autorel.errors import AutorelError
 from autorel.tables.cells import to_values
 from autorel.tables.files import FORMATS, File
-from autorel.tables.formulas import GuardingWriter
+from autorel.tables.formulas import GuardingWriter, report_guarded
 from autorel.tables.limits import MAX_SHEET_CELL, MAX_SHEET_COLUMNS, MAX_SHEET_ROWS
 from autorel.tables.reading import first_longer_than
 from autorel.tables.text import as_text
@@ -27,8 +27,8 @@ from autorel.tables.uploads import upload
 MAX_SHEET_NUMBER = 10**15  # A spreadsheet keeps 15 digits, so larger numbers are written as text.
 
 
-def write_table(table: pa.Table, output: str | Path, *, guard: bool = False, bom: bool = False) -> int:
-    return write_batches([table], table.schema, str(output), guard=guard, bom=bom)
+def write_table(table: pa.Table, output: str | Path, *, guard: bool = False, bom: bool = False) -> None:
+    write_batches([table], table.schema, str(output), guard=guard, bom=bom)
 
 
 def write_batches(
@@ -39,13 +39,13 @@ def write_batches(
     *,
     guard: bool = False,
     bom: bool = False,
-) -> int:
+) -> None:
     """Write tables as one file.
 
-    With ``guard``, no cell of a CSV or TSV file runs in a spreadsheet. Returns the number of cells guarded.
+    With ``guard``, no cell of a CSV or TSV file runs in a spreadsheet, and a message counts the cells changed.
     With ``bom``, such a file starts with a byte order mark, which Excel needs to read it as UTF-8.
     """
-    format = output_format(output)
+    format, guarded = output_format(output), 0
     check_fits(schema.empty_table(), 0, output)
     with creating(output, scratch) as stream:
         if format == "parquet":
@@ -58,8 +58,8 @@ def write_batches(
             _json(tables, schema, stream, as_array=format == "json")
         else:
             with io.TextIOWrapper(stream, "utf-8-sig" if bom else "utf-8", newline="") as text:
-                return _delimited(tables, schema, text, "," if format == "csv" else "\t", guard)
-    return 0
+                guarded = _delimited(tables, schema, text, "," if format == "csv" else "\t", guard)
+    report_guarded(guarded, output)
 
 
 def check_writable(output: str | Path) -> None:
