@@ -1,7 +1,5 @@
 # @package _global_
-# Ungated stages that train and label on a CPU.
+# The default line-up, trained on the CPU even where there is a GPU.
 defaults:
   - override /trainer: cpu
   - _self_
-
-stages: [minilm2, minilm]

@@ -1,10 +1,7 @@
 """``cascade``: calibrate the stages and choose the routing."""
 
-from typing import Literal
-
 import numpy as np
 
-from autorel.bounds import Count, Share
 from autorel.console import say
 from autorel.data.scores import Scores
 from autorel.data.splits import CALIBRATION, is_few, require_enough
@@ -13,23 +10,21 @@ from autorel.pipeline import lineup
 from autorel.pipeline.command import Result, command
 from autorel.pipeline.dataset import Dataset
 from autorel.pipeline.early_exit import tune_exits
-from autorel.pipeline.presets import preset
+from autorel.pipeline.lineup import TunedLineUp
 from autorel.pipeline.project import ROUTING_FIELDS, Project
+from autorel.pipeline.routing_spec import RoutingSpec
 from autorel.pipeline.tracking import Tracker, tracking
 from autorel.pipeline.unchecked import unchecked_cascade
-from autorel.routing.calibrators import Calibrator, PerClassIsotonic
+from autorel.routing.calibrators import PerClassIsotonic
 from autorel.routing.combiners import Remapped, Separate
-from autorel.routing.crossfit import Sample
-from autorel.routing.early_exit import WHOLE
 from autorel.routing.known_fit import fit_known_models
 from autorel.routing.nested import tune_folds
-from autorel.routing.search import Fixed, Optuna, Search, Sweep
+from autorel.routing.search import Optuna
 from autorel.routing.skill import majority_accuracy
-from autorel.routing.tuning import Tuner
 from autorel.settings.project import CascadeSettings, RoutingSettings
-from autorel.settings.values import as_numbers, checked
 from autorel.stages.kind import kind_of
 from autorel.store.cascades import Cascade, sample_of
+from autorel.store.workdir import Workdir
 
 
 @command(CascadeSettings)
@@ -54,103 +49,76 @@ def cascade(settings: CascadeSettings) -> Result:
     if not project.state.scores and not project.stage_names():
         raise AutorelError(f"{project.home.root} has no trained stage. Run autorel train or fit, or give scores=FILE.")
     with tracking(settings, project.home) as tracker:
-        return routing.build(project, None if project.state.scores else Dataset(project), tracker)
+        return build_cascade(project, routing, None if project.state.scores else Dataset(project), tracker)
 
 
-class RoutingSpec:
-    """The router, calibrator and search that the settings ask for, or that the work directory remembers."""
-
-    def __init__(self, project: Project[RoutingSettings]) -> None:
-        settings, presets = project.settings, project.state.presets
-        router = preset("router", presets.get("router"), "fused")["name"]
-        self.router: str = checked("router", router, Literal["paper", "fused"])
-        self.seed = settings.seed % 2**32
-        self.calibrator = _calibrator(preset("calibrator", presets.get("calibrator"), "auto"))
-        self.search: Search | Fixed = Sweep()
-        search = preset("thresholds", presets.get("thresholds"), "sweep")
-        if search["name"] == "optuna":
-            self.search = Optuna(checked("thresholds.trials", search["trials"], Count), self.seed)
-        elif search["name"] == "fixed":
-            settings.refuse(["target"], "with thresholds=fixed, which leaves nothing to choose")
-            self.search = Fixed(checked("thresholds.tau", search["tau"] or [], list[Share]))
-        if settings.target.get("cost") is not None:
-            settings.refuse(["target.confidence"], "with target.cost, which is always a point estimate")
-
-    def suits_exits(self, project: Project[RoutingSettings]) -> bool:
-        """Whether these settings leave the margin of early exits to be tuned."""
-        state, free = project.state, self.router == "fused" and not isinstance(self.search, Fixed)
-        return free and state.target.cost is None and not state.costs
-
-    def build(self, project: Project[RoutingSettings], dataset: Dataset | None, tracker: Tracker) -> Result:
-        """Tune a cascade on the dataset's stages, or else on the score table, and put it in use."""
+def build_cascade(
+    project: Project[RoutingSettings], routing: RoutingSpec, dataset: Dataset | None, tracker: Tracker
+) -> Result:
+    """Tune a cascade on the dataset's stages, or else on the score table, and put it in use."""
+    notes = []
+    with project.out.lock("cascade", "tuning the cascade"):
         if dataset and not len(dataset.labelled.table):
-            return self._build_unchecked(project, dataset)
-        fixed, target = isinstance(self.search, Fixed), project.state.target
-        with project.out.lock("cascade", "tuning the cascade"):
-            stages = lineup.from_stages(project, dataset, project.runtime) if dataset else lineup.from_table(project)
-            if self.router == "fused" and not fixed:
-                stages = stages.cheapest_first()
-            rows = stages.scores.of_split("calibration")
-            require_enough(rows.table["query"].to_pylist(), np.full(len(rows), CALIBRATION), [CALIBRATION])
-            sample = sample_of(rows, stages.members)
-            say(f"Tuning on {len(rows):,} calibration rows" + ("." if fixed else f", for {target}."))
-            if (
-                dataset
-                and self.suits_exits(project)
-                and (early := tune_exits(project, dataset.labelled, stages, self.calibrator))
-            ):
-                stages, tuned, exits, best = early.stages, early.tuned, early.exits, WHOLE
-                rows, alone = stages.scores.of_split("calibration"), tuned.policy.combiner
-                sample = sample_of(rows, stages.members)
-            else:
-                tuner, exits = self._tuner(sample), None
-                tuned, alone, best = tuner.tune(target), tuner.fits["single"].combiner, tuner.best_stage
-            if not project.settings.force:
-                tuned.skill.require()
-            if self.router != "paper":
-                first = stages.members[tuned.policy.rule.path[0]].name
-                is_column = dataset is None or kind_of(project.stage(first)).given
-                tuned.policy.known = fit_known_models(tuned.policy, rows, self.seed, is_column)
-            state = tuned.policy.route(sample.probabilities)
-            pooled = dataset.labelled.pooled if dataset else _is_pooled(stages.scores)
-            cascade = Cascade(
-                grades=list(stages.scale.names),
-                stages=stages.members,
-                router=self.router,
-                kind=tuned.kind,
-                target=None if fixed else target,
-                accuracy=tuned.accuracy,
-                cost=tuned.cost,
-                dollars=stages.dollars,
-                generated=stages.generated,
-                rows=project.out.keep_held_out(stages.scores),
-                routing=tuned.policy,
-                frontier=tuned.frontier,
-                reach=[float(state.reached(stage).mean()) for stage in sample.stages],
-                presets=project.state.presets,
-                alone=alone if isinstance(alone, Remapped) else None,
-                best_stage=stages.members[best].name,
-                early_exits=exits,
-                folds=tune_folds(sample, self._tuner, target) if pooled else [],
-            )
-            project.out.install_cascade(cascade)
-        if dataset:
-            dataset.keep()
-        project.remember(ROUTING_FIELDS)
-        tracker.cascade(cascade, self.search.history_ if isinstance(self.search, Optuna) else [])
-        forced = "" if tuned.skill.is_clear else f"It shows no skill: {tuned.skill}."
-        return _result(cascade, sample.labels, forced, tuned.note, _remap_note(cascade), *_rare_grade_notes(cascade))
-
-    def _tuner(self, sample: Sample) -> Tuner:
-        return Tuner(sample, self.router, self.calibrator, self.search, self.seed)
-
-    def _build_unchecked(self, project: Project[RoutingSettings], dataset: Dataset) -> Result:
-        with project.out.lock("cascade", "tuning the cascade"):
-            cascade = unchecked_cascade(project, dataset.labelled, self.router)
-            project.out.install_cascade(cascade)
+            cascade = unchecked_cascade(project, dataset.labelled, routing.router)
+        else:
+            chosen = _tune(project, routing, dataset)
+            cascade, skill = _cascade_of(chosen, project, routing, dataset), chosen.tuned.skill
+            notes = ["" if skill.is_clear else f"It shows no skill: {skill}.", chosen.tuned.note]
+        project.out.install_cascade(cascade)
+    if dataset:
         dataset.keep()
-        project.remember(ROUTING_FIELDS)
-        return _result(cascade, np.zeros(0, np.int64))
+    project.remember(ROUTING_FIELDS)
+    if cascade.checked:
+        tracker.cascade(cascade, routing.search.history_ if isinstance(routing.search, Optuna) else [])
+    return _result(project.out, cascade, *notes, _remap_note(cascade), *_rare_grade_notes(cascade))
+
+
+def _tune(project: Project[RoutingSettings], routing: RoutingSpec, dataset: Dataset | None) -> TunedLineUp:
+    """Score the line-up's held-out rows, and choose the policy that meets the target."""
+    stages = lineup.from_stages(project, dataset.labelled) if dataset else lineup.from_table(project)
+    if routing.orders_stages:
+        stages = stages.cheapest_first()
+    rows = stages.scores.of_split("calibration")
+    require_enough(rows.table["query"].to_pylist(), np.full(len(rows), CALIBRATION), [CALIBRATION])
+    say(f"Tuning on {len(rows):,} calibration rows" + (f", for {routing.target}." if routing.target else "."))
+    chosen = None
+    if dataset and routing.suits_exits:
+        chosen = tune_exits(project, dataset.labelled, stages, routing.calibrator)
+    chosen = chosen or TunedLineUp(stages, routing.tuner(sample_of(rows, stages.members)).tune(project.state.target))
+    if not project.settings.force:
+        chosen.tuned.skill.require()
+    return chosen
+
+
+def _cascade_of(chosen: TunedLineUp, project: Project, routing: RoutingSpec, dataset: Dataset | None) -> Cascade:
+    """The record to store, with a model for known grades and, if there are no test rows, the folds that measure it."""
+    stages, tuned, policy = chosen.stages, chosen.tuned, chosen.tuned.policy
+    rows = stages.scores.of_split("calibration")
+    if routing.router != "paper":
+        first_is_column = dataset is None or kind_of(project.stage(stages.members[policy.rule.path[0]].name)).given
+        policy.known = fit_known_models(policy, rows, routing.seed, first_is_column)
+    sample, state = sample_of(rows, stages.members), policy.route(rows.probabilities)
+    pooled = dataset.labelled.pooled if dataset else _is_pooled(stages.scores)
+    return Cascade(
+        grades=list(stages.scale.names),
+        stages=stages.members,
+        router=routing.router,
+        kind=tuned.kind,
+        target=routing.target,
+        accuracy=tuned.accuracy,
+        cost=tuned.cost,
+        dollars=stages.dollars,
+        generated=stages.generated,
+        rows=project.out.keep_held_out(stages.scores),
+        routing=policy,
+        frontier=tuned.frontier,
+        reach=[float(state.reached(stage).mean()) for stage in sample.stages],
+        presets=project.state.presets,
+        alone=tuned.alone,
+        best_stage=stages.members[tuned.best_stage].name,
+        early_exits=chosen.exits,
+        folds=tune_folds(sample, routing.tuner, project.state.target) if pooled else [],
+    )
 
 
 def _is_pooled(scores: Scores) -> bool:
@@ -158,23 +126,11 @@ def _is_pooled(scores: Scores) -> bool:
     return not len(scores.of_split("test")) and is_few(scores.groups.max() + 1, len(scores), trains=False)
 
 
-def _calibrator(config: dict[str, object]) -> Calibrator | None:
-    from hydra.utils import get_object
-
-    target = config.pop("_target_")
-    try:
-        calibrator = get_object(str(target))(**as_numbers(config)) if target else None
-    except (ImportError, TypeError, ValueError) as error:
-        raise AutorelError(f"Cannot make the calibrator: {error}") from error
-    if not isinstance(calibrator, Calibrator | None):
-        raise AutorelError("A calibrator must be a subclass of autorel.routing.calibrators.Calibrator.")
-    return calibrator
-
-
-def _result(cascade: Cascade, calibration_labels: np.ndarray, *notes: str) -> Result:
+def _result(workdir: Workdir, cascade: Cascade, *notes: str) -> Result:
     if not cascade.checked:
-        return Result({"checked": False}, "\n".join([f"The cascade is {cascade.description}, unchecked.", *notes]))
-    majority = majority_accuracy(calibration_labels)
+        summary = f"The cascade is {cascade.description}, unchecked."
+        return Result({"checked": False}, "\n".join(filter(None, [summary, *notes])))
+    majority = majority_accuracy(workdir.held_out(cascade).of_split("calibration").labels)
     summary = (
         f"The cascade is {cascade.description}. On the calibration rows, cross-validated: "
         f"accuracy {cascade.accuracy:.3f} at a cost of {cascade.price(cascade.cost)}. "
@@ -192,9 +148,8 @@ def _remap_note(cascade: Cascade) -> str:
 
 def _rare_grade_notes(cascade: Cascade) -> list[str]:
     combiner, notes = cascade.routing.combiner, []
-    for name, calibrator in zip(
-        cascade.names, combiner.calibrators if isinstance(combiner, Separate) else [], strict=False
-    ):
+    calibrators = combiner.calibrators if isinstance(combiner, Separate) else []
+    for name, calibrator in zip(cascade.names, calibrators, strict=False):
         if isinstance(calibrator, PerClassIsotonic):
             counts = zip(cascade.grades, calibrator.counts_, strict=True)
             if rare := [f"{grade} ({count})" for grade, count in counts if count < calibrator.min_rows]:
@@ -216,5 +171,4 @@ def _restore(project: Project[CascadeSettings]) -> Result:
         state.stages = previous.names
         state.costs = {} if previous.dollars else {stage.name: stage.cost for stage in previous.stages}
     project.remember(ROUTING_FIELDS)
-    labels = project.home.held_out(previous).of_split("calibration").labels
-    return _result(previous, labels, "Restored the previous cascade; the same command swaps back.")
+    return _result(project.home, previous, "Restored the previous cascade; the same command swaps back.")

@@ -13,21 +13,20 @@ from autorel.errors import AutorelError
 from autorel.inference.answers import route_in_chunks
 from autorel.inference.known import Known
 from autorel.inference.labeller import Labeller
-from autorel.pipeline.lineup import dollars_per_million
+from autorel.pipeline.lineup import scored
 from autorel.pipeline.project import Project
 from autorel.pipeline.teaching import ask_judge
 from autorel.routing.calibrators import Temperature
-from autorel.routing.crossfit import Sample
 from autorel.routing.search import Sweep
 from autorel.routing.target import Target
+from autorel.routing.tuning import Tuner
 from autorel.settings.values import parse_arguments, parse_value
-from autorel.stages.heldout import score_held_out, score_with_progress
+from autorel.stages.heldout import score_with_progress
 from autorel.stages.kind import fields_read, kind_of
-from autorel.stages.runtime import Runtime
+from autorel.store.cascades import sample_of
 from autorel.store.stages import Stage
 from autorel.store.workdir import Workdir
 from autorel.tables.reading import read_table
-from autorel.tables.text import query_groups
 from autorel.training.rows import TrainingRows, distillation_pairs
 from autorel.training.upkeep import leaked_query, record_teachers
 
@@ -58,7 +57,7 @@ def teach(
     if noisy := len(stages) == 1 and not kind_of(stages[0]).trains:
         targets = ask_judge(stages[0], labelled, project.runtime, pairs)
     elif stages:
-        targets = _ask_stages(stages, labelled, project.runtime, pairs)
+        targets = _ask_stages(stages, labelled, project, pairs)
     else:
         targets = _ask_cascade(Labeller.load(project.home, project.runtime), labelled, pairs)
     kept = np.flatnonzero(~np.isnan(targets).any(1))
@@ -110,33 +109,22 @@ def _ask_cascade(labeller: Labeller, labelled: Labelled, pairs: Pairs) -> np.nda
     return np.vstack([routed.routing.distributions(len(labelled.scale)) for _, routed in chunks])
 
 
-def _ask_stages(stages: list[Stage], labelled: Labelled, runtime: Runtime, pairs: Pairs) -> np.ndarray:
+def _ask_stages(stages: list[Stage], labelled: Labelled, project: Project, pairs: Pairs) -> np.ndarray:
     """One stage is scaled by a temperature. Several are tuned as a cascade, which is not put in use."""
-    from autorel.routing.tuning import Tuner
+    line_up, by_name = scored(project, labelled, stages).cheapest_first(), {each.info.name: each for each in stages}
+    sample = sample_of(line_up.scores.of_split("calibration"), line_up.members)
 
-    def ask(stage: Stage, rows: np.ndarray) -> np.ndarray:
+    def ask(index: int, rows: np.ndarray) -> np.ndarray:
         if not len(rows):
             return np.zeros((0, len(labelled.scale)))
-        asked = pairs.select(kind_of(stage).reads).take(rows)
-        return labelled.scale.stretched(score_with_progress(runtime.open(stage), asked, f"Asking {stage.info.name}"))
+        stage = by_name[line_up.members[index].name]
+        scorer, asked = project.runtime.open(stage), pairs.select(kind_of(stage).reads).take(rows)
+        return labelled.scale.stretched(score_with_progress(scorer, asked, f"Asking {stage.info.name}"))
 
-    scored = [(stage, *score_held_out(stage, labelled, runtime)) for stage in stages]
-    scored.sort(key=lambda each: dollars_per_million(each[2], None))
-    stages, held_out = [each[0] for each in scored], np.stack([each[1] for each in scored])
-    rows = labelled.rows("calibration", "test")
-    usable = (rows["split"].to_numpy() == "calibration") & ~np.isnan(held_out).any((0, 2))
-    held_out, rows = held_out[:, usable], rows.filter(usable)
-    labels = rows["label"].to_numpy()
     if len(stages) == 1:
-        return Temperature().fit(held_out[0], labels).distribution(ask(stages[0], np.arange(len(pairs))))
-    costs = np.array([dollars_per_million(each[2], None) for each in scored])
-    sample = Sample(held_out, labels, query_groups(rows["query"].to_pylist()), costs)
+        return Temperature().fit(sample.probabilities[0], sample.labels).distribution(ask(0, np.arange(len(pairs))))
     policy = Tuner(sample, "fused", None, Sweep()).tune(Target()).policy
-    routing = policy.start(len(pairs))
-    for index in policy.rule.path:
-        routing.give(index, ask(stages[index], routing.waiting(index)))
-    routing.finish()
-    return routing.distributions(len(labelled.scale))
+    return policy.start(len(pairs)).run(ask).distributions(len(labelled.scale))
 
 
 def complete_students(workdir: Workdir) -> None:

@@ -1,50 +1,74 @@
-"""Tuning a line-up of an encoder and its early-exit stage: the one thing to choose is how soon pairs may leave."""
+"""Early exits in ``fit`` and ``cascade``: whether to teach them, and how soon pairs may leave."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import msgspec
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from autorel.console import say
 from autorel.data.labels import Labelled
 from autorel.data.pairs import Pairs
 from autorel.data.scores import Scores, with_stage
-from autorel.pipeline.lineup import LineUp
+from autorel.pipeline.lineup import LineUp, TunedLineUp
 from autorel.pipeline.project import Project
 from autorel.routing.calibrators import Calibrator
 from autorel.routing.combiners import Combiner, Remapped
 from autorel.routing.crossfit import Fits, Predictions, Sample
 from autorel.routing.early_exit import EARLY, WHOLE, ExitRule
-from autorel.routing.exit_margin import Certificate, ExitSample, certify
+from autorel.routing.exit_margin import Certificate, ExitSample, can_certify, certify
 from autorel.routing.policy import Policy, fit_exits
 from autorel.routing.router import Thresholds
 from autorel.routing.search import Sweep
 from autorel.routing.skill import measure_skill
 from autorel.routing.target import Target
 from autorel.routing.tuning import Tuned, Tuner
-from autorel.stages.early_exit import EarlyExitStage
-from autorel.stages.kind import kind_of
+from autorel.settings.project import FitSettings
+from autorel.settings.values import as_typed
+from autorel.stages.early_exit import EarlyExitStage, layers_of
+from autorel.stages.kind import StageKind, kind_of
 from autorel.store.cascades import EarlyExits, sample_of
 from autorel.store.stages import Stage
 from autorel.tables.text import query_groups
 
+EXIT_STAGES = ["minilm_early", "minilm"]
+"""The default line-up."""
+MIN_LAYERS = 4
 MAX_WORK = 0.95
 """Exits that leave more of the work than this are not worth a changed grade."""
 
 
-@dataclass(frozen=True)
-class TunedExits:
-    """``stages`` has the early-exit stage's scores and cost at the chosen margin. No ``exits`` means that none paid."""
+def skip_exits(project: Project[FitSettings], labelled: Labelled, kind: StageKind, by_default: bool) -> bool:
+    """Whether ``fit`` leaves out an early-exit stage that the user did not ask for. If so, it says why."""
+    if not (base := kind.built_on):
+        return False
+    unused = "" if project.settings.unlabelled is None else " unlabelled= was not used: it serves only early exits."
+    if by_default and kind.name not in project.stage_names() and (why := _why_no_exits(project, labelled, base)):
+        say(f"{base} gets no early exits: {why}.{unused}")
+        return True
+    if labelled.pooled and not project.state.stages:  # It was made earlier, from more labels.
+        say(f"{kind.name} is left out of the line-up: there are too few labels to certify early exits.{unused}")
+        project.state.stages = [name for name in project.stage_names() if name != kind.name]
+        return True
+    return False
 
-    stages: LineUp
-    tuned: Tuned
-    exits: EarlyExits | None
+
+def _why_no_exits(project: Project, labelled: Labelled, name: str) -> str | None:
+    """Why teaching exits to a stage would be a waste of time."""
+    groups = query_groups(labelled.rows("calibration")["query"].to_pylist())
+    if layers_of(project.stage(name)) < MIN_LAYERS:
+        return f"they pay only in a BERT or RoBERTa of {MIN_LAYERS} layers or more, without LoRA"
+    if labelled.pooled or not can_certify(groups, project.state.target):
+        return "there are too few labels to certify them"
+    if project.runtime.on_gpu():
+        return f"they are meant for CPUs. To add them: stages={as_typed(EXIT_STAGES)}"
+    return None
 
 
 def tune_exits(
     project: Project, labelled: Labelled, stages: LineUp, calibrator: Calibrator | None
-) -> TunedExits | None:
-    """None if the line-up must be tuned as usual.
+) -> TunedLineUp | None:
+    """Tune a line-up of an encoder and its early-exit stage. None means that it must be tuned as usual.
 
     That is so for any other line-up, for cross-validated labels, for labels with another number of grades than the
     exits give, and for an accuracy target that is out of reach.
@@ -97,7 +121,8 @@ def tune_exits(
     state, skill = predictions.route(rule), measure_skill(predictions, rule, corrects)
     policy = Policy(combiner, rule, fit_exits(state, rows.labels) if corrects else {})
     accuracy = float((state.grade == rows.labels).mean())
-    return TunedExits(stages, Tuned(policy, "single", accuracy, stages.members[index].cost, [], skill, note), exits)
+    cost, alone = stages.members[index].cost, combiner if isinstance(combiner, Remapped) else None
+    return TunedLineUp(stages, Tuned(policy, "single", accuracy, cost, [], skill, alone, WHOLE, note), exits)
 
 
 def _regrades(combiner: Combiner) -> bool:

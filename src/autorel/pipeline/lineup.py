@@ -1,27 +1,30 @@
 """The line-up's held-out scores and costs, from trained stages or from a score table."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from autorel.data.grades import Scale
+from autorel.data.labels import Labelled
 from autorel.data.scores import Scores, read_score_table, with_stage
 from autorel.errors import AutorelError
-from autorel.pipeline.dataset import Dataset
 from autorel.pipeline.judges import require_prices
 from autorel.pipeline.project import Project
 from autorel.routing.router import MAX_STAGES
+from autorel.routing.tuning import Tuned
 from autorel.settings.project import RoutingSettings
 from autorel.stages.heldout import score_held_out
 from autorel.stages.kind import kind_of
-from autorel.stages.runtime import Runtime
-from autorel.store.cascades import StageRef
-from autorel.store.stages import Serving
+from autorel.store.cascades import EarlyExits, StageRef
+from autorel.store.stages import Serving, Stage
 from autorel.store.workdir import check_stage_name
 
 CORE_HOUR, GPU_HOUR = 0.05, 2.50
+"""The dollars an hour that are assumed without ``price.hour``."""
 
 
 @dataclass(frozen=True)
 class LineUp:
+    """``dollars`` is true if the costs are in dollars a million pairs, and ``generated`` for the demo's data."""
+
     members: list[StageRef]
     scores: Scores
     scale: Scale
@@ -31,7 +34,16 @@ class LineUp:
     def cheapest_first(self) -> "LineUp":
         members = sorted(self.members, key=lambda ref: ref.cost)
         scores = Scores(self.scores.table, [ref.name for ref in members], self.scores.grades)
-        return LineUp(members, scores, self.scale, self.dollars, self.generated)
+        return replace(self, members=members, scores=scores)
+
+
+@dataclass(frozen=True)
+class TunedLineUp:
+    """With ``exits``, ``stages`` has the early-exit stage's scores and cost at the chosen margin."""
+
+    stages: LineUp
+    tuned: Tuned
+    exits: EarlyExits | None = None
 
 
 def from_table(project: Project[RoutingSettings]) -> LineUp:
@@ -51,26 +63,31 @@ def from_table(project: Project[RoutingSettings]) -> LineUp:
     return LineUp(members, table.scores, table.scale)
 
 
-def from_stages(project: Project[RoutingSettings], dataset: Dataset, runtime: Runtime) -> LineUp:
-    state, labelled = project.state, dataset.labelled
-    names = checked_names(state.stages or project.stage_names())
+def from_stages(project: Project[RoutingSettings], labelled: Labelled) -> LineUp:
+    state = project.state
+    stages = scored(project, labelled, list(map(project.stage, checked_names(state.stages or project.stage_names()))))
+    if not state.stages:
+        stages = stages.cheapest_first()
+    names = stages.scores.stages
+    if (costs := user_costs(project, names)) is None:
+        require_prices([kind_of(project.stage(name)) for name in names])
+        return stages
+    for ref, cost in zip(stages.members, costs, strict=True):
+        ref.cost = cost
+    return replace(stages, dollars=False)
+
+
+def scored(project: Project, labelled: Labelled, stages: list[Stage]) -> LineUp:
+    """These stages with their measured costs, and their scores for the held-out rows that all of them could score."""
     table, members = labelled.rows("calibration", "test"), []
-    for stage in [project.stage(name) for name in names]:
-        probabilities, serving = score_held_out(stage, labelled, runtime)
+    for stage in stages:
+        probabilities, serving = score_held_out(stage, labelled, project.runtime)
         table = with_stage(table, stage.info.name, probabilities)
         served = (serving.engine, serving.precision, serving.pairs_per_second, serving.gpu)
-        cost, score_only = dollars_per_million(serving, state.price_hour), kind_of(stage).score_only
+        cost, score_only = dollars_per_million(serving, project.state.price_hour), kind_of(stage).score_only
         members.append(StageRef(stage.info.name, cost, stage.info.fingerprint, *served, score_only=score_only))
-    if not state.stages:
-        members.sort(key=lambda ref: ref.cost)
-    names = [ref.name for ref in members]
-    costs = user_costs(project, names)
-    if costs is None:
-        require_prices([kind_of(project.stage(name)) for name in names])
-    for ref, cost in zip(members, costs or [], strict=False):
-        ref.cost = cost
-    scores = Scores(table, names, len(labelled.scale)).complete()
-    return LineUp(members, scores, labelled.scale, costs is None, labelled.generated)
+    scores = Scores(table, [ref.name for ref in members], len(labelled.scale)).complete()
+    return LineUp(members, scores, labelled.scale, dollars=True, generated=labelled.generated)
 
 
 def checked_names(names: list[str]) -> list[str]:
@@ -82,7 +99,7 @@ def checked_names(names: list[str]) -> list[str]:
 
 
 def dollars_per_million(serving: Serving, price_hour: float | None) -> float:
-    """Dollars for a million pairs."""
+    """A paid stage's own price, or else that of the machine's time."""
     if serving.dollars_per_million is not None:
         return serving.dollars_per_million
     assert serving.pairs_per_second
@@ -90,20 +107,15 @@ def dollars_per_million(serving: Serving, price_hour: float | None) -> float:
     return (usual if price_hour is None else price_hour) / 3600 / serving.pairs_per_second * 1e6
 
 
-def _given_costs(project: Project[RoutingSettings], names: list[str]) -> None:
-    """Tie ``costs=`` to the stages' names, so that they outlast a change of order."""
-    settings = project.settings
-    if settings.sets("costs"):
-        costs = settings.costs
-        if costs is not None:
-            settings.refuse(["price"], "beside costs")
-            if len(costs) != len(names):
-                raise AutorelError(f"costs has {len(costs)} values for the {len(names)} stages {', '.join(names)}.")
-        project.state.costs = dict(zip(names, costs or [], strict=False))
-
-
 def user_costs(project: Project[RoutingSettings], names: list[str]) -> list[float] | None:
-    _given_costs(project, names)
+    """The costs that the user gave, now or before. They are remembered by name, so they outlast a change of order."""
+    settings = project.settings
+    if (costs := settings.costs) is not None:
+        settings.refuse(["price"], "beside costs")
+        if len(costs) != len(names):
+            raise AutorelError(f"costs has {len(costs)} values for the {len(names)} stages {', '.join(names)}.")
+    if settings.sets("costs"):
+        project.state.costs = dict(zip(names, costs or [], strict=False))
     known = project.state.costs
     if missing := [name for name in names if name not in known]:
         if len(missing) < len(names):

@@ -22,7 +22,7 @@ from autorel.settings.values import checked_struct, names_a_file
 from autorel.stages.runtime import Runtime
 from autorel.store import documents
 from autorel.store.project import DataSpec
-from autorel.store.stages import Stage
+from autorel.store.stages import Stage, StageInfo
 from autorel.store.workdir import Workdir
 from autorel.tables.columns import Columns
 from autorel.tables.files import Frame, find_files
@@ -151,6 +151,9 @@ class Project(Generic[S]):
 
     def stage(self, name: str) -> Stage:
         return (self.out if name in self.out.stage_names() else self.home).stage(name)
+
+    def stage_infos(self) -> dict[str, StageInfo]:
+        return {name: self.stage(name).info for name in self.stage_names()}
 
     def remember(self, fields: tuple[str, ...]) -> None:
         """Store some of the settings, once the step that used them has succeeded."""

@@ -88,7 +88,7 @@ class StageSpec:
 
     def update(self, project: Project, dataset: Dataset, tracker: Tracker, waiting: Collection[str]) -> None:
         """Do only what the stored stage lacks. The stages in ``waiting`` have not had their turn yet."""
-        infos = {name: project.stage(name).info for name in project.stage_names()}
+        infos = project.stage_infos()
         if self.name not in infos:
             self.make(project, dataset, tracker)
             return

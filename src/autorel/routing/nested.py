@@ -37,14 +37,13 @@ def tune_folds(sample: Sample, make_tuner: Callable[[Sample], Tuner], target: Ta
     """Repeat the whole of the tuning once for each fold, on the other folds' rows."""
     numbers, folds = outer_folds(sample.groups), []
     for number in np.unique(numbers):
-        tuner = make_tuner(sample[numbers != number])
-        alone = tuner.fits["single"].combiner
-        folds.append(Fold(_tune_nearest(tuner, target).policy, alone if isinstance(alone, Remapped) else None))
+        tuned = _tune_nearest(make_tuner(sample[numbers != number]), target)
+        folds.append(Fold(tuned.policy, tuned.alone))
     return folds
 
 
 def _tune_nearest(tuner: Tuner, target: Target) -> Tuned:
-    """Part of the queries may not reach a target that all of them do. Then take its estimate, or the best there is."""
+    """A fold's fewer queries may not certify the target. Then take its point estimate, or the most accurate policy."""
     for each in (target, replace(target, confidence=None)):
         with suppress(AutorelError):
             return tuner.tune(each)

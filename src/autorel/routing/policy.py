@@ -1,5 +1,7 @@
 """A tuned router, ready to answer."""
 
+from collections.abc import Callable
+
 import msgspec
 import numpy as np
 
@@ -32,11 +34,7 @@ class Policy(msgspec.Struct, omit_defaults=True):
 
     def routed(self, probabilities: np.ndarray, evidence: Evidence | None = None) -> "Routing":
         """The same, as a finished ``Routing``, which can also give each pair's distribution."""
-        routing = self.start(probabilities.shape[1], evidence)
-        for stage in self.rule.path:
-            routing.give(stage, probabilities[stage, routing.waiting(stage)])
-        routing.finish()
-        return routing
+        return self.start(probabilities.shape[1], evidence).run(lambda stage, rows: probabilities[stage, rows])
 
 
 class Routing:
@@ -54,6 +52,13 @@ class Routing:
         self.scores: dict[int, np.ndarray] = {}
         self.wanted = np.full(rows, STOP, np.int8)
         """For a pair that was held, the stage that it would have gone to."""
+
+    def run(self, score: Callable[[int, np.ndarray], np.ndarray]) -> "Routing":
+        """Route the whole batch, given a function from a stage and some rows to their probabilities."""
+        for stage in self.policy.rule.path:
+            self.give(stage, score(stage, self.waiting(stage)))
+        self.finish()
+        return self
 
     def waiting(self, stage: int) -> np.ndarray:
         return self.state.waiting(stage)

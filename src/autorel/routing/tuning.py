@@ -1,28 +1,24 @@
 """Choosing the policy that meets a target, from calibration rows alone.
 
-There are three kinds of candidate: a single stage, the paper's recipe and fusion. A search proposes each kind's rules,
-and cross-validation measures them. A guarantee follows Learn then Test: rules are tested in an order that does not
-use the tested rows' own labels, and the first failure ends the sequence, so a sequence spends its risk only once.
+A guarantee follows Learn then Test: rules are tested in an order that does not use the tested rows' own labels, and the
+first failure ends the sequence, so a sequence spends its risk only once.
 """
 
-from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
 
 import msgspec
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from autorel.errors import AutorelError
-from autorel.routing.calibrators import Calibrator, PerClassIsotonic, Platt, Uncalibrated
-from autorel.routing.combiners import ALL_SUBSETS_UP_TO, Fused, Separate, stage_sets
-from autorel.routing.crossfit import Fits, Predictions, Sample, remapped_fits
+from autorel.routing.candidates import Candidate, Candidates
+from autorel.routing.combiners import Remapped
+from autorel.routing.crossfit import Predictions
 from autorel.routing.guarantee import Bound, lower_bound
 from autorel.routing.policy import Policy, fit_exits
-from autorel.routing.router import Prices, Rule, StagePath, Thresholds
-from autorel.routing.search import Fixed, Problem, Search, Sweep
-from autorel.routing.shortlist import shortlist
-from autorel.routing.skill import Skill, measure_skill
+from autorel.routing.router import Prices, Rule, Thresholds
+from autorel.routing.search import Fixed
+from autorel.routing.skill import Skill
 from autorel.routing.target import Target
 from autorel.stats import ROUNDING, clustered_mean, effective_groups
 
@@ -36,7 +32,10 @@ FRONTIER_POINTS = 30
 
 
 class Tuned(msgspec.Struct):
-    """The chosen policy, with its cross-validated accuracy and cost, and other rules for the same combiner."""
+    """The chosen policy, with its cross-validated accuracy and cost, and other rules for the same combiner.
+
+    ``alone`` is how each stage would answer by itself, if stages are remapped, and ``best_stage`` is the best alone.
+    """
 
     policy: Policy
     kind: str
@@ -44,151 +43,53 @@ class Tuned(msgspec.Struct):
     cost: float
     frontier: list[Rule]
     skill: Skill
+    alone: Remapped | None
+    best_stage: int
     note: str = ""
 
 
-@dataclass(frozen=True)
-class Candidate:
-    """A rule with its cross-validated cost, and whether it is right on each calibration row."""
-
-    kind: str
-    fits: Fits
-    rule: Rule
-    cost: float
-    right: np.ndarray
-    corrects_exits: bool
-
-    @cached_property
-    def skill(self) -> Skill:
-        return measure_skill(self.fits.held_out, self.rule, self.corrects_exits)
-
-
-class Tuner:
-    """Fits the combiners once, and then chooses a policy for any target.
-
-    The fused router with no ``calibrator`` remaps the stages. Otherwise their grades stand, and with no ``calibrator``
-    the paper's recipe takes per-class isotonic and a stage alone takes Platt scaling.
-    """
-
-    def __init__(
-        self, sample: Sample, router: str, calibrator: Calibrator | None, search: Search | Fixed, seed: int = 0
-    ) -> None:
-        self.sample, self.router, self.search = sample, router, search
-        self._proposed: dict[str, list[Rule]] = {}
-        self.corrects_exits = not isinstance(calibrator, Uncalibrated)
-
-        def separate(default: Calibrator) -> Fits:
-            return Fits(sample, lambda rows: Separate.fit(rows.probabilities, rows.labels, calibrator or default))
-
-        final = calibrator or Uncalibrated()
-        remaps = router == "fused" and calibrator is None
-
-        def fuse(rows: Sample) -> Fused:
-            return Fused.fit(rows.probabilities, rows.labels, rows.groups, final, sets, seed)
-
-        if remaps:
-            single = chained = remapped_fits(sample)
-        else:
-            single, chained = separate(Platt()), separate(PerClassIsotonic())
-        self.fits = {"single": single, "paper": chained}
-        self.chain = sample.stages
-        """The stages that may follow one another. Any other can only be served alone."""
-        if remaps and isinstance(search, Sweep) and len(self.chain) > ALL_SUBSETS_UP_TO:
-            self.chain = shortlist(single.held_out, self.best_stage)
-        subsets = [tuple(self.chain[place] for place in places) for places in stage_sets(len(self.chain))]
-        sets = subsets if router == "fused" else [self.chain]
-        self.fits["fused"] = Fits(sample, fuse, sets if remaps else ())
-
-    @cached_property
-    def best_stage(self) -> int:
-        """The stage that would be most accurate if it were served alone, by cross-validation."""
-        alone = self.fits["single"].held_out
-        grades = np.array([alone.after((stage,)).grade for stage in self.sample.stages])
-        return self.sample.most_accurate(grades == self.sample.labels)
+class Tuner(Candidates):
+    """Chooses among the candidates. One tuner serves any number of targets, and fits its combiners only once."""
 
     def tune(self, target: Target) -> Tuned:
         with threadpool_limits(1):  # The matrices are too small to share.
             if isinstance(self.search, Fixed):
-                return self._tuned(self._candidate(self.router, self.search.rule(self.sample.stages)))
+                return self._tuned(self.candidate(self.router, self.search.rule(self.sample.stages)))
             if target.cost is not None:
                 return self._most_accurate(target, target.cost)
             return self._cheapest(target)
 
-    def rules(self, kind: str, target: Target | None = None) -> list[Rule]:
-        """One kind's rules, the most promising first: along the whole front, or with the best for a target."""
-        sample = self.sample
-        assert not isinstance(self.search, Fixed)
-        point_estimate = target is not None and target.risk is None
-        # A guarantee must not order rules by the labels that test them, so it takes the fusion's distribution instead.
-        by_labels = kind != "fused" and (point_estimate or target is None)
-        truth = np.eye(sample.probabilities.shape[2])[sample.labels] if by_labels else self._fused_distribution
-        priced = kind == "fused"
-        useless = self._useless_stages if priced else ()
-        problem = Problem(self.fits[kind].held_out, truth, priced, useless=useless, shortlist=self.chain)
-        if kind == "single":
-            alone = [problem.measure(Thresholds.alone(stage)) for stage in sample.stages]
-            return [measured.rule for measured in sorted(alone, key=lambda measured: -measured.accuracy)]
-        if target is not None and point_estimate:
-            goal = target.accuracy
-            if target.drop is not None:
-                goal = float(problem.reward(self._best_stage_grades).mean()) - target.drop
-            problem = replace(problem, goal=goal, budget=target.cost)
-        self._proposed[kind] = self.search.propose(problem)
-        return list(self._proposed[kind])
-
     def _kinds(self, target: Target) -> dict[str, float]:
+        """The kinds to try, each with its share of the risk."""
         scarce = target.risk is not None and effective_groups(self.sample.groups) < QUERIES_TO_SHARE_RISK
         return {"paper": 1.0} if self.router == "paper" or scarce else RISK_SHARES
-
-    @cached_property
-    def _useless_stages(self) -> StagePath:
-        """Stages whose gain in cross-validated log-likelihood is under one standard error."""
-        sample, predictions = self.sample, self.fits["fused"].held_out
-        likelihoods = [predictions.log_likelihoods(self.chain[: place + 1]) for place in range(len(self.chain))]
-        gains = [clustered_mean(after - before, sample.groups) for before, after in pairwise(likelihoods)]
-        return tuple(stage for stage, (gain, error) in zip(self.chain[1:], gains, strict=True) if gain <= error)
-
-    @cached_property
-    def _fused_distribution(self) -> np.ndarray:
-        return self.fits["fused"].held_out.distribution(self.chain)
-
-    def _candidate(self, kind: str, rule: Rule) -> Candidate:
-        fits = self.fits[kind]
-        state = fits.held_out.route(rule)
-        cost = state.mean_cost(self.sample.costs)
-        # A stage alone is calibrated on the very pairs that it answers. Correcting it again only fits noise.
-        corrects_exits = self.corrects_exits and kind != "single"
-        return Candidate(kind, fits, rule, cost, state.grade == self.sample.labels, corrects_exits)
 
     def _tuned(self, chosen: Candidate, note: str = "") -> Tuned:
         fits = chosen.fits
         exits = fit_exits(fits.held_out.route(chosen.rule), self.sample.labels) if chosen.corrects_exits else {}
         policy = Policy(fits.combiner, chosen.rule, exits)
-        others = [] if chosen.kind == "single" else self._proposed.get(chosen.kind, [])
+        others = [] if chosen.kind == "single" else self.proposed.get(chosen.kind, [])
         frontier = others[:: max(1, len(others) // FRONTIER_POINTS)]
         accuracy, cost = float(chosen.right.mean()), fits.served.cost(chosen.rule)
-        return Tuned(policy, chosen.kind, accuracy, cost, frontier, chosen.skill, note)
-
-    @property
-    def _best_stage_grades(self) -> np.ndarray:
-        return self.fits["single"].held_out.after((self.best_stage,)).grade
+        alone = single if isinstance(single := self.fits["single"].combiner, Remapped) else None
+        return Tuned(policy, chosen.kind, accuracy, cost, frontier, chosen.skill, alone, self.best_stage, note)
 
     @cached_property
-    def _best_stage(self) -> Candidate:
-        return self._candidate("single", Thresholds.alone(self.best_stage))
+    def _best_alone(self) -> Candidate:
+        return self.candidate("single", Thresholds.alone(self.best_stage))
 
     def _bound(self, candidate: Candidate, target: Target, share: float) -> Bound:
         """A lower bound on the accuracy, or for ``max_drop`` on the lead over the best stage."""
-        values = candidate.right if target.drop is None else 1.0 * candidate.right - self._best_stage.right
+        values = candidate.right if target.drop is None else 1.0 * candidate.right - self._best_alone.right
         return lower_bound(values, self.sample.groups, target.risk and target.risk * share)
 
     def _test(self, kind: str, rules: list[Rule], target: Target, share: float) -> tuple[list[Candidate], list[Bound]]:
         """The candidates that meet the target, and the bounds of the others. A guarantee stops at a failure."""
         passed, failed = [], []
         for rule in rules:
-            candidate = self._candidate(kind, rule)
+            candidate = self.candidate(kind, rule)
             bound = self._bound(candidate, target, share)
-            if bound.low >= target.goal - ROUNDING or (target.drop is not None and rule == self._best_stage.rule):
+            if bound.low >= target.goal - ROUNDING or (target.drop is not None and rule == self._best_alone.rule):
                 passed.append(candidate)
                 continue
             failed.append(bound)
@@ -203,7 +104,7 @@ class Tuner:
             rules = self.rules(kind, target)
             if target.drop is not None and self.router == "fused":
                 # A rule dearer than the best stage is never chosen, and its failure would end the sequence.
-                limit = self._best_stage.cost * SAME_COST
+                limit = self._best_alone.cost * SAME_COST
                 rules = [rule for rule in rules if self.fits[kind].held_out.cost(rule) <= limit]
             candidates, bounds = self._test(kind, rules, target, share)
             passed += candidates
@@ -211,7 +112,7 @@ class Tuner:
         if target.drop is None and not passed:
             raise AutorelError(_refusal(target, max(failed, key=lambda bound: bound.low)))
         if target.drop is not None and (self.router == "fused" or not passed):
-            passed.append(self._best_stage)  # The best stage has no drop against itself.
+            passed.append(self._best_alone)  # The best stage has no drop against itself.
         chosen = _simplest_of_cheapest(passed)
         if self.router == "fused":
             chosen = _simplest_of_cheapest(passed + self._stages_as_cheap(chosen, target))
@@ -235,8 +136,8 @@ class Tuner:
             return ""
         kind, share = [*self._kinds(target).items()][-1]  # The kind with most of the risk.
         options = []
-        for rule in self._proposed[kind]:
-            candidate = self._candidate(kind, rule)
+        for rule in self.proposed[kind]:
+            candidate = self.candidate(kind, rule)
             more = self._bound(candidate, target, share).more_queries(target.goal)
             if more and candidate.cost < chosen.cost * 0.8:
                 options.append((more, candidate.cost))
@@ -256,7 +157,7 @@ class Tuner:
             served = self.fits[kind].served
             rules = self.rules(kind, target)
             rules += _using_whole_budget(served, rules, budget)
-            within = [self._candidate(kind, rule) for rule in rules if served.cost(rule) <= budget * (1 + ROUNDING)]
+            within = [self.candidate(kind, rule) for rule in rules if served.cost(rule) <= budget * (1 + ROUNDING)]
             if within:
                 # A fusion's accuracy rises smoothly with cost, so take the dearest: the labels would only add noise.
                 smooth = kind == "fused"
