@@ -1,4 +1,6 @@
+import csv
 import gzip
+import io
 import json
 import math
 from pathlib import Path
@@ -16,6 +18,7 @@ from autorel.tables import delimited
 from autorel.tables.cells import to_numbers
 from autorel.tables.columns import Columns
 from autorel.tables.files import File
+from autorel.tables.frames import as_texts
 from autorel.tables.reading import read_batches, read_table
 from autorel.tables.writing import check_fits, check_writable, write_table
 
@@ -88,6 +91,43 @@ def test_a_bad_file_is_refused_with_its_place(content, name, message):
 def test_a_byte_order_mark_is_written_on_request():
     write_table(pa.table({"query": ["café"]}), "t.csv", bom=True)
     assert Path("t.csv").read_bytes() == "query\r\ncafé\r\n".encode("utf-8-sig")
+
+
+def test_text_that_lacks_the_mark_of_utf_16_is_refused():
+    with pytest.raises(AutorelError, match="line 1: the text is not utf-16"):
+        read("query,title\na,b\n", encoding="utf-16")
+
+
+@pytest.mark.parametrize("header", ['"query"\t"title"', "query;title", '"query"|"title"'])
+def test_a_header_is_found_in_a_file_without_a_tables_extension(header):
+    row = header.replace("query", "oak").replace("title", "desk")
+    Path("queries.txt").write_text(f"{header}\n{row}\n")
+    assert read_table("queries.txt", Columns().needs("query")).to_pylist() == [{"query": "oak", "title": "desk"}]
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(st.lists(TEXT, min_size=1, max_size=4))
+def test_a_row_with_every_field_in_quotes_is_split(fields):
+    csv.writer(line := io.StringIO(), quoting=csv.QUOTE_ALL).writerow(fields)
+    assert delimited.split_row(line.getvalue().removesuffix("\r\n"), ",") == fields
+
+
+@pytest.mark.parametrize("extension", ["csv", "xlsx"])
+def test_bytes_and_far_dates_are_written_as_text(extension):
+    far = pa.array([3_000_000, 0], pa.date32())
+    write_table(pa.table({"query": [b"oak", b"\xff"], "title": far}), f"t.{extension}")
+    assert Columns().pairs(read_table(f"t.{extension}", NEEDS)) == (["oak", "\\xff"], ["10183-09-21", "1970-01-01"])
+
+
+@pytest.mark.parametrize("column", [pa.array([[0.125] * 5000]), pa.array(["z" * 40_000]).dictionary_encode()])
+def test_no_cell_of_a_sheet_is_cut(column):
+    with pytest.raises(AutorelError, match="32,767 characters, and row 1"):
+        write_table(pa.table({"a": column}), "t.xlsx")
+
+
+def test_a_json_column_of_numbers_and_text_gives_plain_text():
+    table = read('{"query": "a", "title": "b", "id": 7}\n{"query": "a", "title": "c", "id": "A7"}', "in.jsonl")
+    assert as_texts(table["id"]) == ["7", "A7"]
 
 
 def test_another_encoding_is_read_when_named():

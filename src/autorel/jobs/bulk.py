@@ -26,7 +26,8 @@ from autorel.jobs.stats import JobStats
 from autorel.store.workdir import exclusively
 from autorel.tables.columns import Columns, add_columns, names_beside
 from autorel.tables.files import File
-from autorel.tables.reading import concatenate, conform, merge_schemas, read_batches
+from autorel.tables.reading import concatenate, read_batches
+from autorel.tables.schemas import conform, merge_schemas
 from autorel.tables.writing import check_fits, write_batches
 
 CHUNK_BYTES = 64 << 20

@@ -24,11 +24,11 @@ ALIASES = {
 def aliases_in(header: Sequence[object], needs: Needs) -> dict[str, list[str]]:
     """For each usual name in ``needs`` that the header lacks, the header's aliases for it.
 
-    There are none if the header has the name that the user gave for that column.
+    A column has no aliases if the header has the name that the user gave for it.
     """
     names = {as_text(name): fold(as_text(name)) for name in header}
     present, patterns = set(names.values()), dict(ALIASES)
-    # These names say too little to be aliases in every file.
+    # '_id', 'text' and 'score' are too vague to be aliases in every file.
     content = content_of(needs)
     patterns["query_id" if content == "queries" else "product_id"] += "|_id"
     if content == "queries":
@@ -41,7 +41,7 @@ def aliases_in(header: Sequence[object], needs: Needs) -> dict[str, list[str]]:
         del patterns["label"]  # Beside autorel's own column, 'rating' is more likely a product's stars.
     found = {}
     for need in needs:
-        met = {key for name, key in need.items() if fold(name) in present}
+        met = {key for name, key in need.items() if fold(name) in present}  # The settings whose column is there.
         for usual, key in need.items():
             if key and key not in met and usual in patterns:
                 found[usual] = [name for name, folded in names.items() if re.fullmatch(patterns[usual], folded)]
@@ -50,9 +50,8 @@ def aliases_in(header: Sequence[object], needs: Needs) -> dict[str, list[str]]:
 
 def may_be_one_of(name: str, wanted: Sequence[str]) -> bool:
     """Whether a column has one of these names, or an alias of one."""
-    return any(
-        re.fullmatch(ALIASES.get(each, re.escape(fold(each))), fold(name)) or fold(name) == each for each in wanted
-    )
+    name = fold(name)
+    return any(name == fold(each) or (each in ALIASES and re.fullmatch(ALIASES[each], name)) for each in wanted)
 
 
 def could_meet(header: Sequence[object], needs: Needs) -> bool:

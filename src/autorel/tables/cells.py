@@ -18,6 +18,7 @@ GROUPING = {".": "[, '\xa0\u202f]", ",": "[. '\xa0\u202f]"}
 NOTATIONS = {
     point: rf"[+-]?([1-9]\d?\d?({group}\d\d\d)+|\d*)([{point}]\d*)?([eE][+-]?\d+)?" for point, group in GROUPING.items()
 }
+# The Arrow type for a column, by the kinds of value in it.
 TYPES = {
     frozenset(): pa.string(),
     frozenset({str}): pa.string(),
@@ -44,6 +45,11 @@ def common_type(kinds: Iterable[object], mixed: pa.DataType) -> pa.DataType:
     return TYPES.get(frozenset(kinds) - {type(None)}, mixed)
 
 
+def to_column(values: Sequence[Any]) -> pa.Array:
+    """Values of one type keep it, and any mixture becomes text."""
+    return to_array(values, common_type(map(kind, values), pa.string()))
+
+
 def to_array(values: Sequence[Any], datatype: pa.DataType) -> pa.Array:
     if datatype == pa.json_():
         return pa.array([None if v is None else json.dumps(v, ensure_ascii=False) for v in values], datatype)
@@ -54,8 +60,23 @@ def to_array(values: Sequence[Any], datatype: pa.DataType) -> pa.Array:
 
 def to_values(column: pa.Array | pa.ChunkedArray) -> list[Any]:
     """A column's values in Python, with JSON text parsed again."""
-    values = column.to_pylist()
+    try:
+        values = column.to_pylist()
+    except (ValueError, OverflowError):  # Python's times have no nanoseconds, and no year past 9999.
+        return column.cast(pa.string()).to_pylist()
     return [value and json.loads(value) for value in values] if column.type == pa.json_() else values
+
+
+def flat_values(column: pa.ChunkedArray) -> list[Any]:
+    """A column's values for a CSV file or a sheet, whose cells can hold lists, records and bytes only as text."""
+    values = to_values(column)
+    if is_text(column) or pa.types.is_primitive(column.type):
+        return values
+    return [as_text(value) if isinstance(value, list | dict | bytes) else value for value in values]
+
+
+def is_text(column: pa.Array | pa.ChunkedArray) -> bool:
+    return column.type in (pa.string(), pa.large_string())
 
 
 def texts(column: pa.Array | pa.ChunkedArray) -> list[str]:
@@ -79,10 +100,11 @@ def _in_plain_notation(column: pa.Array, source: str) -> pa.Array:
         found = among.filter(pc.match_substring_regex(among, pattern))
         return found[0].as_py() if len(found) else None
 
-    def misfit(point: str) -> str | None:
-        return first(r"\d", column.filter(pc.invert(pc.match_substring_regex(column, f"^{NOTATIONS[point]}$"))))
-
-    misfits = {point: misfit(point) for point in NOTATIONS}
+    # For each decimal mark, the first number that is not written with it. Words such as "inf" have no digit.
+    misfits = {
+        point: first(r"\d", among=column.filter(pc.invert(pc.match_substring_regex(column, f"^{notation}$"))))
+        for point, notation in NOTATIONS.items()
+    }
     if all(misfits.values()):
         shown = " and ".join(repr(text[:40]) for text in dict.fromkeys(misfits.values()) if text)
         raise AutorelError(f"{source} must hold numbers, all written one way, and it has {shown}.")

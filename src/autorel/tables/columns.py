@@ -10,7 +10,10 @@ from autorel.tables.cells import to_values
 from autorel.tables.text import as_text, clean, fold, joined_text
 
 Needs = Sequence[Mapping[str, str]]
-"""The columns that a table must have. Each entry maps a column's accepted names to the setting that changes them."""
+"""The columns that a table must have, one an entry. An entry maps each accepted name to the setting that changes it.
+
+So ``{"Search term": "columns.query"}`` asks for that column, and an error then suggests ``columns.query=NAME``.
+"""
 
 
 class IfPresent(dict[str, str]):
@@ -25,13 +28,15 @@ def content_of(needs: Needs) -> str:
     keys = {key.removeprefix("columns.") for need in needs for key in need.values()}
     if keys & {"label", "rank"}:
         return "labels" if "label" in keys else "runs"
-    has_queries, has_products = keys & {"query", "query_id"}, keys & {"title", "product_id"}
-    return "pairs" if has_queries and has_products else "queries" if has_queries else "products" if has_products else ""
+    has_products = keys & {"title", "product_id"}
+    if keys & {"query", "query_id"}:
+        return "pairs" if has_products else "queries"
+    return "products" if has_products else ""
 
 
 @dataclass(frozen=True)
 class Columns:
-    """The user's column names. Several titles are joined, and several labels are ratings of one pair."""
+    """The user's name for each role. Several title columns are joined, and several labels are ratings of one pair."""
 
     query: str = "query"
     title: str | list[str] = "title"
@@ -44,14 +49,14 @@ class Columns:
         return [names] if isinstance(names, str) else list(names)
 
     def needs(self, *roles: str) -> Needs:
-        """The columns of these roles. Labels also bring any ids and raters that the file has."""
+        """The columns of these roles. With ``"label"``, the ids and the rater are also read if the file has them."""
         needs: list[Mapping[str, str]] = [{name: f"columns.{role}"} for role in roles for name in self.names(role)]
         if "label" in roles:
             needs += [*map(IfPresent, self.needs("query_id", "product_id")), RATER]
         return needs
 
     def either(self, *roles: str) -> Mapping[str, str]:
-        """A need that any of these roles meets, under the user's name or the usual one."""
+        """An entry of `Needs` that accepts the column of any of these roles, by the user's name or the usual one."""
         return {own.names(role)[0]: f"columns.{role}" for role in roles for own in (self, Columns())}
 
     def found_in(self, table: pa.Table, keep: Collection[str] = ()) -> "Columns":

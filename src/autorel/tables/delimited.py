@@ -20,6 +20,7 @@ from autorel.tables.formulas import may_be_guarded, restored
 from autorel.tables.limits import HEADER_WITHIN, MAX_ROW, too_long
 
 SEPARATORS = ",\t;|"
+# A field is either quoted, with its inner quotes doubled and nothing after it, or else any text up to a separator.
 FIELD = r' *+"([^"]*+(?:""[^"]*+)*+)"(?![^{separator}\r\n])|([^{separator}\r\n]*+)'
 LINE = re.compile(r"[^\r\n]+(?:\r\n?|\n)?")
 
@@ -29,10 +30,7 @@ def records(file: File, encoding: str, needs: Needs) -> Iterator[tuple[int, list
     with file.open_text(encoding) as stream:
         text = stream.read(MAX_ROW)
         separator = _separator(text, needs)
-        field = FIELD.format(separator=separator)
-        # The first alternative is a shortcut for a row with no quotes.
-        row_pattern = re.compile(rf'(?P<row>[^"\r\n]*+|(?>{field})(?:[{separator}](?>{field}))*)(?:\r\n?|\n|\Z)')
-        line, guards = 1, False
+        row_pattern, line, has_guards = _row_pattern(separator), 1, False
         while end := len(text):
             text += stream.read(MAX_ROW + 1)  # Enough to finish any row that starts before ``end``.
             for match in row_pattern.finditer(text):
@@ -48,10 +46,17 @@ def records(file: File, encoding: str, needs: Needs) -> Iterator[tuple[int, list
                         "with a quoted line break or several rows with stray quotes. "
                         'Write a stray quote as in "27"" screen", or export the data as xlsx, JSON Lines or Parquet.'
                     )
-                guards = may_be_guarded(fields, row, separator) if line == 1 else guards
-                yield line, restored(fields, row, separator) if guards else fields
+                if line == 1:
+                    has_guards = may_be_guarded(fields, row, separator)
+                yield line, restored(fields, row, separator) if has_guards else fields
                 line += 1 + breaks
             text = text[match.start() :]
+
+
+def _row_pattern(separator: str) -> re.Pattern[str]:
+    """Matches a row and its line end. The first alternative is a shortcut for a row with no quotes."""
+    field = FIELD.format(separator=separator)
+    return re.compile(rf'(?P<row>[^"\r\n]*+|(?>{field})(?:[{separator}](?>{field}))*+)(?:\r\n?|\n|\Z)')
 
 
 @cache
@@ -62,7 +67,15 @@ def _field_pattern(separator: str) -> re.Pattern[str]:
 def split_row(row: str, separator: str) -> list[str]:
     if '"' not in row:
         return row.split(separator)
+    # A shortcut for a row that has quotes around every field, and no others.
+    if row[0] == row[-1] == '"' and row.count('"') == 2 * len(fields := row[1:-1].split(f'"{separator}"')):
+        return fields
     return [bare or quoted.replace('""', '"') for quoted, bare in _field_pattern(separator).findall(separator + row)]
+
+
+def is_header(line: str, needs: Needs) -> bool:
+    """Whether some separator splits this line into the needed columns."""
+    return any(could_meet(split_row(line, separator), needs) for separator in SEPARATORS)
 
 
 def _separator(text: str, needs: Needs) -> str:

@@ -8,7 +8,7 @@ import posixpath
 import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
@@ -33,7 +33,7 @@ FORMATS = {
     ".xlsx": "xlsx",
 }
 ARROW_SCHEMES = ("s3://", "gs://", "gcs://", "hdfs://", "abfs://", "abfss://")
-URL = re.compile(r"(?P<host>\w+://[^/?]*)(?P<key>.*?)(?P<options>\?\w+=.*)?", re.DOTALL)
+URL = re.compile(r"(?P<host>\w+://[^/?]*)(?P<key>.*?)(?P<options>\?\w+=.*|)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,12 @@ class File:
     @property
     def local(self) -> Path | None:
         return Path(self.path) if "file" in self.system.protocol else None
+
+    @property
+    def options(self) -> str:
+        """PyArrow's options at the end of the name, such as ``?region=eu-west-1``; empty if there are none."""
+        url = URL.fullmatch(self.name) if self.name.startswith(ARROW_SCHEMES) else None
+        return url["options"] if url else ""
 
     @property
     def gzipped(self) -> bool:
@@ -96,9 +102,10 @@ class File:
             with io.TextIOWrapper(self.open(), codec, newline="") as stream:
                 yield stream
         except UnicodeError as error:
-            with io.TextIOWrapper(self.open(), codec, "replace") as stream:
+            line = 1  # It stays 1 if the codec refuses the whole file, as UTF-16 does without a byte order mark.
+            with io.TextIOWrapper(self.open(), codec, "replace") as stream, suppress(UnicodeError):
                 pieces = iter(lambda: stream.readline(1 << 20), "")  # One line can be the whole of a large file.
-                line = 1 + sum(piece[-1] == "\n" for piece in takewhile(lambda piece: "\ufffd" not in piece, pieces))
+                line += sum(piece[-1] == "\n" for piece in takewhile(lambda piece: "\ufffd" not in piece, pieces))
             raise AutorelError(
                 f"{self.name}, line {line}: the text is not {encoding}. "
                 "Name the file's encoding, such as encoding=cp1252 or encoding=utf-16."
@@ -114,21 +121,19 @@ class File:
         return info["size"], info.get("mtime")
 
     def digest(self) -> str:
-        digest = hashlib.sha256()
         with self.system.open(self.path, "rb") as stream:
-            while block := stream.read(1 << 20):
-                digest.update(block)
-        return digest.hexdigest()
+            return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def _arrow_place(name: str) -> tuple[Any, str]:
+    """The file system and the path of a URL that PyArrow opens."""
     from fsspec.implementations.arrow import ArrowFSWrapper
     from pyarrow.fs import FileSystem
 
     url = URL.fullmatch(name)
     assert url
     # PyArrow reads a URI, where a space is an error and %20 is a space. Quoting keeps the key as typed.
-    system, path = FileSystem.from_uri(url["host"] + quote(url["key"]) + (url["options"] or ""))
+    system, path = FileSystem.from_uri(url["host"] + quote(url["key"]) + url["options"])
     return ArrowFSWrapper(system), path
 
 
@@ -153,7 +158,7 @@ class Frame(File):
 
 
 def find_files(tables: Any, key: str = "table") -> list[File]:
-    """The files that a key's value stands for: files, folders, globs or data frames, alone or in a list or dict."""
+    """The files that the setting ``key`` names: files, folders, globs or data frames, alone or in a list or dict."""
     if isinstance(tables, Mapping):
         return [replace(file, label=str(name)) for name, each in tables.items() for file in find_files(each, str(name))]
     if isinstance(tables, list | tuple):
@@ -195,10 +200,11 @@ def _beir_files(folder: File, key: str) -> list[File]:
         paths = [posixpath.join(folder.path, name) for name in names]
         return [File(folder.system, path, path) for path in paths if folder.system.isfile(path)]
 
-    splits, key = existing("qrels/test.tsv", "qrels/dev.tsv", "qrels/train.tsv"), key.rstrip("0123456789")
-    if not splits or len(texts := existing("queries.jsonl", "corpus.jsonl")) < 2:
+    splits = existing("qrels/test.tsv", "qrels/dev.tsv", "qrels/train.tsv")
+    if not (splits and (queries := existing("queries.jsonl")) and (corpus := existing("corpus.jsonl"))):
         return []
-    return {"queries": texts[:1], "products": texts[1:], "data": splits}.get(key, splits[:1])
+    # The key of an item in a list ends in its number.
+    return {"queries": queries, "products": corpus, "data": splits}.get(key.rstrip("0123456789"), splits[:1])
 
 
 def refuse_overwrite(output: str, inputs: Sequence[File]) -> None:

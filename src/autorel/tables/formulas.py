@@ -19,6 +19,7 @@ CELL_START = r"(?:\A|(?<=[;\r\n]))"
 FORMULA = rf"""(?='*+(?:\t|(?:[^\S\r\n]|")*+{SIGNS}))"""
 UNGUARDED = re.compile(rf"{CELL_START}{FORMULA}|\A(?='*+\r)")
 GUARDED = re.compile(rf"{CELL_START}'{FORMULA}|\A'(?='*+\r)")
+# A quick test that finds all of the above, and also a formula after a comma or a tab.
 SUSPECT = re.compile(rf"""[\t\r]|(?:\A|[;,\n])(?:[^\S\n]|["'])*+{SIGNS}""")
 NUMBER = re.compile(r" *+[+-](?:\d++(?:[.,]\d++)*+\.?|[.,]\d++)(?:[eE][+-]?\d++)? *+", re.ASCII)
 

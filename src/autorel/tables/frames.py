@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from autorel.errors import AutorelError
 from autorel.tables.aliases import may_be_one_of
+from autorel.tables.cells import to_values
 from autorel.tables.columns import add_columns, names_beside
 from autorel.tables.text import as_text, clean, joined_text
 
@@ -18,8 +19,9 @@ def _is_from(library: str, table: Any) -> bool:
 
 
 def as_texts(values: Iterable[Any]) -> list[str]:
+    """The cleaned text of each item of a list, a series or an Arrow column."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
-        values = values.to_pylist()
+        values = to_values(values)
     return [clean(joined_text(value)) for value in values]
 
 

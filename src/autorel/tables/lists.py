@@ -6,15 +6,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from autorel.tables.aliases import aliases_in
-from autorel.tables.cells import to_array, to_values
+from autorel.tables.cells import is_text, to_array, to_values
 from autorel.tables.columns import Needs, find_column
 from autorel.tables.text import as_list, fold
 
 
 def one_rating_a_cell(table: pa.Table, needs: Needs) -> pa.Table:
     """Repeat a row for each rating in its label cells, which leaves the same table as one row a rater would."""
-    labels = [name for need in needs for name, key in need.items() if key == "columns.label"]
-    labels = [*map(fold, [*labels, *aliases_in(table.column_names, needs).get("label", [])])]
+    wanted = [name for need in needs for name, key in need.items() if key == "columns.label"]
+    labels = set(map(fold, wanted + aliases_in(table.column_names, needs).get("label", [])))
     names = [name for name in table.column_names if fold(name) in labels and _has_lists(find_column(table, name))]
     if not names:
         return table
@@ -24,7 +24,8 @@ def one_rating_a_cell(table: pa.Table, needs: Needs) -> pa.Table:
         if (states := find_column(table, f"{name}.status")) is not None:
             for ratings, cell in zip(lists[name], _lists(states), strict=True):
                 for index, state in enumerate(cell[: len(ratings)]):
-                    ratings[index] = None if state in ("draft", "discarded") else ratings[index]
+                    if state in ("draft", "discarded"):
+                        ratings[index] = None
     if (users := find_column(table, f"{names[0]}.users")) is not None and len(names) == 1:
         lists["rater"] = _lists(users)
     sizes = [max(1, *map(len, cells)) for cells in zip(*lists.values(), strict=True)]
@@ -37,7 +38,7 @@ def one_rating_a_cell(table: pa.Table, needs: Needs) -> pa.Table:
 
 
 def _has_lists(column: pa.ChunkedArray) -> bool:
-    if column.type in (pa.string(), pa.large_string()):
+    if is_text(column):
         return bool(pc.any(pc.starts_with(column, "[")).as_py())
     return pa.types.is_nested(column.type) or column.type == pa.json_()
 

@@ -3,14 +3,12 @@
 import gzip
 import json
 import zlib
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice, repeat
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from autorel.errors import AutorelError
@@ -18,16 +16,18 @@ from autorel.tables import cells, delimited, formats
 from autorel.tables.aliases import could_meet, with_usual_names
 from autorel.tables.columns import Needs, content_of, require_columns
 from autorel.tables.files import FORMATS, File, Frame, find_files
-from autorel.tables.limits import HEADER_WITHIN, MAX_FIELD, check_width, is_too_sparse, too_long
+from autorel.tables.limits import HEADER_WITHIN, MAX_FIELD, check_width, first_longer_than, is_too_sparse, too_long
 from autorel.tables.lists import one_rating_a_cell
 from autorel.tables.records import json_records
-from autorel.tables.text import as_text, fold
+from autorel.tables.schemas import conform, merge_schemas
+from autorel.tables.text import as_text
 from autorel.tables.workbooks import visible_sheets
 
 BATCH_ROWS = 8192
 JSON_HINT = f" The JSON of other tools that autorel knows is: {formats.KNOWN_JSON}."
 
 Rows = Iterator[tuple[int, Sequence[Any]]]
+"""Each row of a CSV file or a sheet, after its line number."""
 
 
 def read_table(tables: Any, needs: Needs, encoding: str = "utf-8") -> pa.Table:
@@ -82,7 +82,7 @@ def format_of(file: File, needs: Needs, encoding: str) -> str | formats.LineForm
     with refusing_damage(file), file.open_text(encoding) as stream:
         head = list(islice(filter(str.strip, stream.read(MAX_FIELD).splitlines()), HEADER_WITHIN))
     if content and head:
-        if any(could_meet(head[0].split(separator), needs) for separator in ",\t"):
+        if delimited.is_header(head[0], needs):
             return "csv"
         if not file.format and content != "queries" and head[0].lstrip().startswith(("{", "[")):
             return "json"
@@ -93,44 +93,8 @@ def format_of(file: File, needs: Needs, encoding: str) -> str | formats.LineForm
     return format
 
 
-def first_longer_than(table: pa.Table, characters: int) -> int | None:
-    for column in table.columns:
-        if column.type in (pa.string(), pa.large_string()) and column.nbytes > characters:
-            row = pc.index(pc.greater(pc.utf8_length(column), characters), True).as_py()
-            if row >= 0:
-                return row
-    return None
-
-
-def merge_schemas(schemas: Iterable[pa.Schema]) -> pa.Schema:
-    """All the columns of several files. One whose type differs between them becomes text."""
-    fields: dict[str, pa.Field] = {}
-    for schema in schemas:
-        for key, field in zip(_keys(schema.names), schema, strict=True):
-            first = fields.setdefault(key, pa.field(field.name, field.type))
-            if first.type != field.type:
-                fields[key] = first.with_type(pa.string())
-    return pa.schema(fields.values())
-
-
-def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    own = dict(zip(_keys(table.column_names), table.columns, strict=True))
-    columns = []
-    for key, field in zip(_keys(schema.names), schema, strict=True):
-        column = own[key] if key in own else pa.nulls(len(table), field.type)
-        columns.append(column if column.type == field.type else cells.to_array(cells.to_values(column), field.type))
-    return pa.table(columns, schema=schema)
-
-
-def _keys(names: Sequence[str]) -> Iterator[str]:
-    """A unique key for each column. Columns of the same name are numbered in order."""
-    seen: Counter[str] = Counter()
-    for name in map(fold, names):
-        seen[name] += 1
-        yield f"{name}\n{seen[name]}"
-
-
-def _chunks(items: Iterator[Any]) -> Iterator[list[Any]]:
+def _batched(items: Iterator[Any]) -> Iterator[list[Any]]:
+    """At least one list, even if there are no items."""
     yield list(islice(items, BATCH_ROWS))
     while chunk := list(islice(items, BATCH_ROWS)):
         yield chunk
@@ -148,8 +112,7 @@ def _parquet(file: File, needs: Needs, encoding: str, keep_empty: bool) -> Itera
         parquet = pq.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20)
         if parquet.metadata.num_rows == 0:
             yield parquet.schema_arrow.empty_table()
-        for batch in parquet.iter_batches(BATCH_ROWS):
-            yield pa.Table.from_batches([batch])
+        yield from map(pa.table, parquet.iter_batches(BATCH_ROWS))
 
 
 def _json(file: File, needs: Needs, encoding: str, keep_empty: bool) -> Iterator[pa.Table]:
@@ -166,7 +129,7 @@ def _json(file: File, needs: Needs, encoding: str, keep_empty: bool) -> Iterator
     if is_too_sparse(rows * len(kinds), filled):
         raise AutorelError(f"{file.name} has {len(kinds):,} keys, and each row few of them. Nest them under one key.")
     types = {key: cells.common_type(seen, pa.json_()) for key, seen in kinds.items()}
-    for chunk in _chunks(record for record in _flat_records(file, needs, encoding) if record or keep_empty):
+    for chunk in _batched(record for record in _flat_records(file, needs, encoding) if record or keep_empty):
         yield pa.table({key: cells.to_array([row.get(key) for row in chunk], kind) for key, kind in types.items()})
 
 
@@ -193,21 +156,22 @@ def _csv(file: File, needs: Needs, encoding: str, keep_empty: bool) -> Iterator[
     short_width = len(header[: known.short_row]) if known else len(header)
     tables = (
         pa.table([pa.array([row[i] for row in chunk], pa.string()) for i in range(len(header))], header)
-        for chunk in _chunks(_of_width(rows, len(header), short_width, file))
+        for chunk in _batched(_of_width(rows, len(header), short_width, file))
     )
     return _slices(known.mend(pa.concat_tables(tables), file, encoding)) if known else tables
 
 
 def _of_width(rows: Rows, width: int, short_width: int, file: File) -> Iterator[Sequence[str]]:
-    """The rows, which must be as wide as the header. Those of ``short_width`` are padded."""
+    """The rows, which must be as wide as the header, apart from empty fields. Those of ``short_width`` are padded."""
     for line, fields in rows:
-        if len(fields) == short_width < width:
-            fields = [*fields, *[""] * (width - short_width)]
-        if len(fields) < width or any(fields[width:]):
-            raise AutorelError(
-                f"{file.name}, line {line}: {len(fields)} fields, but the header has {width}. "
-                "Put quotes around a text that holds the separator, and remove lines that are not rows."
-            )
+        if len(fields) != width:
+            if len(fields) == short_width:
+                fields = [*fields, *[""] * (width - short_width)]
+            elif len(fields) < width or any(fields[width:]):
+                raise AutorelError(
+                    f"{file.name}, line {line}: {len(fields)} fields, but the header has {width}. "
+                    "Put quotes around a text that holds the separator, and remove lines that are not rows."
+                )
         yield fields
 
 
@@ -218,7 +182,7 @@ def _xlsx(file: File, needs: Needs, encoding: str, keep_empty: bool) -> Iterator
     for column in columns:
         # A sheet stores every number as a float, and an empty cell as an empty text.
         values = [None if v == "" else int(v) if type(v) is float and v.is_integer() else v for v in column]
-        arrays.append(cells.to_array(values, cells.common_type(map(cells.kind, values), pa.string())))
+        arrays.append(cells.to_column(values))
     table = pa.table(arrays, names=header)
     return _slices(table.select([i for i, name in enumerate(header) if name or table[i].null_count < len(table)]))
 
@@ -239,7 +203,7 @@ def _is_filled(row: Sequence[Any]) -> bool:
 
 def _under_header(rows: Rows, needs: Needs, file: File, keep_empty: bool) -> tuple[list[str], Rows]:
     """The header, which is the first row with the needed columns, and the rows below it. A title above is skipped."""
-    fullest: list[str] = []
+    fullest: list[str] = []  # The likeliest header, whose names the error lists.
     for _, row in islice((each for each in rows if _is_filled(each[1])), HEADER_WITHIN):
         check_width(len(row), file.name)
         header = [as_text(cell) for cell in row]

@@ -12,11 +12,12 @@ SHAPE = 'The file must hold one object a line, or one array of objects, such as 
 
 
 def json_records(file: File, encoding: str, hint: str = "") -> Iterator[dict[str, Any]]:
-    """``hint`` ends the error for JSON that does not hold objects."""
+    """Yield a file's objects. If it holds anything else, the error ends with ``hint``."""
     with file.open_text(encoding) as stream:
         may_be_one_object = file.format != "jsonl"
         for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW + 1), ""), 1):
             start = line.strip()
+            # An array, or an object that does not end on its line, takes up the rest of the file.
             if start.startswith("[") or (may_be_one_object and start.startswith("{") and not _is_json(line)):
                 if len(text := line + stream.read(MAX_JSON_ARRAY + 1 - len(line))) > MAX_JSON_ARRAY:
                     raise AutorelError(

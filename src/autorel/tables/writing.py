@@ -2,13 +2,11 @@
 
 import gzip
 import io
-import math
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from datetime import date, datetime
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, cast
 
 import msgspec
 import pyarrow as pa
@@ -16,15 +14,11 @@ import pyarrow.parquet as pq
 
 from autorel.atomic import replacing
 from autorel.errors import AutorelError
-from autorel.tables.cells import to_values
+from autorel.tables import workbooks
+from autorel.tables.cells import flat_values, to_values
 from autorel.tables.files import FORMATS, File
 from autorel.tables.formulas import GuardingWriter, report_guarded
-from autorel.tables.limits import MAX_SHEET_CELL, MAX_SHEET_COLUMNS, MAX_SHEET_ROWS
-from autorel.tables.reading import first_longer_than
-from autorel.tables.text import as_text
 from autorel.tables.uploads import upload
-
-MAX_SHEET_NUMBER = 10**15  # A spreadsheet keeps 15 digits, so larger numbers are written as text.
 
 
 def write_table(table: pa.Table, output: str | Path, *, guard: bool = False, bom: bool = False) -> None:
@@ -53,7 +47,7 @@ def write_batches(
                 for table in tables:
                     writer.write_table(table)
         elif format == "xlsx":
-            _xlsx(tables, schema, stream, output)
+            workbooks.write(tables, schema, stream, output)
         elif format in ("json", "jsonl"):
             _json(tables, schema, stream, as_array=format == "json")
         else:
@@ -93,19 +87,8 @@ def check_fits(table: pa.Table, rows_before: int, output: str) -> None:
     format = output_format(output)
     if format in ("json", "jsonl", "parquet") and len(set(table.column_names)) < table.num_columns:
         raise AutorelError(f"{output} cannot hold two columns of one name. Rename one, or write CSV.")
-    if format != "xlsx":
-        return
-    if table.num_columns > MAX_SHEET_COLUMNS:
-        raise AutorelError(f"{output}: a sheet holds {MAX_SHEET_COLUMNS:,} columns. Write CSV or Parquet.")
-    if rows_before + len(table) > MAX_SHEET_ROWS:
-        raise AutorelError(
-            f"{output}: a sheet holds {MAX_SHEET_ROWS:,} rows, and there are more. Write CSV or Parquet."
-        )
-    if (row := first_longer_than(table, MAX_SHEET_CELL)) is not None:
-        raise AutorelError(
-            f"{output}: a cell holds {MAX_SHEET_CELL:,} characters, and row {rows_before + row + 1} has a longer text. "
-            "Write CSV or Parquet."
-        )
+    if format == "xlsx":
+        workbooks.check_fits(table, rows_before, output)
 
 
 @contextmanager
@@ -122,6 +105,7 @@ def creating(output: str, scratch: Path | None = None) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def _staged(file: File, scratch: Path | None) -> Iterator[Path]:
+    """Yield a local path to write. It is renamed or uploaded to ``file`` afterwards."""
     if file.local:
         with replacing(file.local, scratch) as path:
             yield path
@@ -131,66 +115,24 @@ def _staged(file: File, scratch: Path | None) -> Iterator[Path]:
         upload(Path(folder, "output"), file)
 
 
-def _rows(tables: Iterable[pa.Table]) -> Iterator[tuple[Any, ...]]:
-    for table in tables:
-        yield from zip(*map(to_values, table.columns), strict=True)
-
-
-def _flat(value: Any) -> Any:
-    return as_text(value) if isinstance(value, list | dict) else value
-
-
 def _delimited(tables: Iterable[pa.Table], schema: pa.Schema, text: IO[str], separator: str, guard: bool) -> int:
-    nested = any(pa.types.is_nested(kind) or kind == pa.json_() for kind in schema.types)
-    rows = (tuple(map(_flat, row)) for row in _rows(tables)) if nested else _rows(tables)
+    """Returns the number of cells guarded."""
     writer = GuardingWriter(text, separator)
-    (writer.write_header if guard else writer.plain.writerow)(schema.names)
-    for row in rows:
-        (writer.write_row if guard else writer.plain.writerow)(row)
+    write_header, write_row = (writer.write_header, writer.write_row) if guard else (writer.plain.writerow,) * 2
+    write_header(schema.names)
+    for table in tables:
+        for row in zip(*map(flat_values, table.columns), strict=True):
+            write_row(row)
     return writer.count
 
 
 def _json(tables: Iterable[pa.Table], schema: pa.Schema, stream: IO[bytes], as_array: bool) -> None:
     encode, names = msgspec.json.Encoder(enc_hook=str).encode, schema.names
-    records = (encode(dict(zip(names, row, strict=True))) for row in _rows(tables))
+    rows = (row for table in tables for row in zip(*map(to_values, table.columns), strict=True))
+    records = (encode(dict(zip(names, row, strict=True))) for row in rows)
     if as_array:
         stream.write(b"[")
         stream.writelines((b",\n" if number else b"\n") + record for number, record in enumerate(records))
         stream.write(b"\n]\n")
     else:
         stream.writelines(record + b"\n" for record in records)
-
-
-def _xlsx(tables: Iterable[pa.Table], schema: pa.Schema, stream: IO[bytes], output: str) -> None:
-    import xlsxwriter
-
-    with xlsxwriter.Workbook(stream, {"constant_memory": True}) as book:
-        book.set_properties({"created": datetime(2000, 1, 1)})  # So that equal tables give equal bytes.
-        sheet = book.add_worksheet()
-        sheet.freeze_panes(1, 0)
-        text_format = book.add_format({"num_format": "@"})
-        dates = {date: "yyyy-mm-dd", datetime: "yyyy-mm-dd hh:mm:ss"}
-        date_formats = {kind: book.add_format({"num_format": form}) for kind, form in dates.items()}
-
-        def write(row: int, column: int, value: Any) -> None:
-            if type(value) is bool:
-                sheet.write_boolean(row, column, value)
-            elif type(value) in (int, float) and math.isfinite(value) and abs(value) < MAX_SHEET_NUMBER:
-                sheet.write_number(row, column, value)
-            elif type(value) in dates and getattr(value, "tzinfo", None) is None and value.year > 1900:
-                sheet.write_datetime(row, column, value, date_formats[type(value)])
-            elif (text := str(_flat(value))).startswith("<r>") and text.endswith("</r>"):
-                # XlsxWriter would take this text for its own markup, so it goes in as three plain runs.
-                sheet.write_rich_string(row, column, text[0], text[1], text[2:], text_format)
-            elif value is not None:
-                sheet.write_string(row, column, text, text_format)
-
-        for column, name in enumerate(schema.names):
-            write(0, column, name)
-        done = 0
-        for table in tables:
-            check_fits(table, done, output)
-            for row, values in enumerate(_rows([table]), done + 1):
-                for column, value in enumerate(values):
-                    write(row, column, value)
-            done += len(table)

@@ -1,7 +1,7 @@
 """Other tools' files. ``FORMATS`` says how to recognise and read each; a module holds a tool's readers and writers."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -16,11 +16,11 @@ LABELS, RUNS = ("labels", "pairs"), ("runs", "pairs")
 
 @dataclass(frozen=True)
 class Format:
-    """``holds`` lists the values of ``content_of`` for which a file may have this format."""
+    """``holds`` lists what a file of this format can be read as, in the terms of `columns.content_of`."""
 
     name: str
-    holds: Sequence[str]
     recognises: Callable[[Any], object]
+    holds: Sequence[str] = field(default=("labels", "pairs", "runs", "queries", "products"), kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -39,65 +39,40 @@ class JsonFormat(Format):
 
 @dataclass(frozen=True)
 class CsvFormat(Format):
-    """A table that is recognised by its header, and that ``mend`` turns into an ordinary one.
+    """A table that is recognised by its header. ``mend`` turns it into an ordinary one.
 
-    The tool may end a row at ``short_row``, an index into the header.
+    The tool may write rows that have only the fields ``header[:short_row]``.
     """
 
     mend: Callable[[pa.Table, File, str], pa.Table] = lambda table, file, encoding: table
     short_row: int | None = None
 
 
-ANY = (*LABELS, "runs", "queries", "products")
-TREC_RUN = LineFormat("a TREC run", RUNS, trec.RUN.starts, trec.RUN.read)
-TREC_QRELS = LineFormat("TREC qrels", LABELS, trec.QRELS.starts, trec.QRELS.read)
-QUERY_LINES = LineFormat("one query a line", (), bool, benchmarks.read_queries)
+TREC_RUN = LineFormat("a TREC run", trec.RUN.starts, trec.RUN.read, holds=RUNS)
+TREC_QRELS = LineFormat("TREC qrels", trec.QRELS.starts, trec.QRELS.read, holds=LABELS)
+QUERY_LINES = LineFormat("one query a line", bool, benchmarks.read_queries)
 FORMATS: tuple[Format, ...] = (
-    LineFormat("a RankLib list", LABELS, benchmarks.is_ranklib, benchmarks.read_ranklib),
+    LineFormat("a RankLib list", benchmarks.is_ranklib, benchmarks.read_ranklib, holds=LABELS),
     TREC_RUN,
     TREC_QRELS,
-    LineFormat("an MS MARCO run", RUNS, trec.is_msmarco_run, trec.MSMARCO_RUN.read),
-    LineFormat(
-        "MS MARCO's topics",
-        ["queries"],
-        benchmarks.is_id_and_text,
-        partial(benchmarks.read_id_and_text, ("query_id", "query")),
-    ),
-    LineFormat(
-        "MS MARCO's collection",
-        ["products"],
-        benchmarks.is_id_and_text,
-        partial(benchmarks.read_id_and_text, ("product_id", "title")),
-    ),
-    JsonFormat("an OpenSearch judgement list", ANY, opensearch.lists_in, opensearch.read_lists),
-    JsonFormat("a _rank_eval body", ANY, lambda first: "requests" in first, opensearch.read_rank_eval),
-    JsonFormat("a Quepid book", ANY, lambda first: "query_doc_pairs" in first, quepid.read_books),
-    JsonFormat("Rated Ranking Evaluator's ratings", ANY, quepid.is_rre, quepid.read_rre),
-    JsonFormat("a Quepid case", ANY, lambda first: isinstance(first.get("queries"), list), quepid.read_cases),
-    JsonFormat(
-        "a Label Studio export", ANY, lambda first: type(first.get("data")) is dict, labelling.read_label_studio
-    ),
-    JsonFormat("an Argilla export", ANY, lambda first: {"fields", "responses"} <= set(first), labelling.read_argilla),
-    JsonFormat("ranx's qrels", ["labels"], benchmarks.is_ranx, partial(benchmarks.read_ranx, "label")),
-    JsonFormat("a ranx run", RUNS, benchmarks.is_ranx, partial(benchmarks.read_ranx, "score")),
-    # Quepid writes only the query if it has no rating, or no result.
-    CsvFormat("Quepid's ratings", ANY, lambda header: header == quepid.RATINGS_HEADER, short_row=1),
-    CsvFormat(
-        "a Quepid snapshot or detailed export",
-        ANY,
-        lambda header: header[:4] in (quepid.DETAILED_HEADER, quepid.SNAPSHOT_HEADER),
-        lambda table, file, encoding: quepid.undouble_quotes(table),
-        short_row=4,
-    ),
+    LineFormat("an MS MARCO run", trec.is_msmarco_run, trec.MSMARCO_RUN.read, holds=RUNS),
+    LineFormat("MS MARCO's topics", benchmarks.is_id_and_text, benchmarks.read_topics, holds=["queries"]),
+    LineFormat("MS MARCO's collection", benchmarks.is_id_and_text, benchmarks.read_collection, holds=["products"]),
+    JsonFormat("an OpenSearch judgement list", opensearch.lists_in, opensearch.read_lists),
+    JsonFormat("a _rank_eval body", lambda first: "requests" in first, opensearch.read_rank_eval),
+    JsonFormat("a Quepid book", lambda first: "query_doc_pairs" in first, quepid.read_books),
+    JsonFormat("Rated Ranking Evaluator's ratings", quepid.is_rre, quepid.read_rre),
+    JsonFormat("a Quepid case", lambda first: isinstance(first.get("queries"), list), quepid.read_cases),
+    JsonFormat("a Label Studio export", lambda first: type(first.get("data")) is dict, labelling.read_label_studio),
+    JsonFormat("an Argilla export", lambda first: {"fields", "responses"} <= set(first), labelling.read_argilla),
+    JsonFormat("ranx's qrels", benchmarks.is_ranx, partial(benchmarks.read_ranx, "label"), holds=["labels"]),
+    JsonFormat("a ranx run", benchmarks.is_ranx, partial(benchmarks.read_ranx, "score"), holds=RUNS),
+    # Quepid ends a row after the query if that has no rating, or no result.
+    CsvFormat("Quepid's ratings", lambda header: header == quepid.RATINGS_HEADER, short_row=1),
+    CsvFormat("a Quepid snapshot or detailed export", quepid.is_browser_export, quepid.undouble_quotes, short_row=4),
     # Mechanical Turk writes no fields for its last columns, Approve and Reject.
-    CsvFormat(
-        "Mechanical Turk's results",
-        ANY,
-        labelling.is_mturk,
-        lambda table, file, encoding: labelling.read_mturk(table, file.name),
-        short_row=-2,
-    ),
-    CsvFormat("BEIR's qrels", LABELS, lambda header: header == beir.HEADER, beir.with_texts),
+    CsvFormat("Mechanical Turk's results", labelling.is_mturk, labelling.read_mturk, short_row=-2),
+    CsvFormat("BEIR's qrels", lambda header: header == beir.HEADER, beir.with_texts, holds=LABELS),
 )
 BY_DEFAULT = {"runs": TREC_RUN, "labels": TREC_QRELS, "queries": QUERY_LINES}
 """The format of a file that has no table's extension and is not recognised."""
@@ -107,6 +82,6 @@ F = TypeVar("F", bound=Format)
 
 
 def recognise(kind: type[F], content: str, start: Any) -> F | None:
-    """The first format of a kind that may hold this content and that knows the file's ``start``."""
+    """The first format of a kind that can hold this content, and that recognises the file's ``start``."""
     formats = (each for each in FORMATS if isinstance(each, kind) and content in each.holds)
     return next((each for each in formats if each.recognises(start)), None)

@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 import pyarrow as pa
 
 from autorel.tables.cells import texts
+from autorel.tables.columns import find_column
 from autorel.tables.files import File
 from autorel.tables.records import json_records
 from autorel.tables.text import as_text
@@ -15,14 +16,14 @@ SPLITS = {"train": "train", "dev": "calibration", "test": "test"}
 
 
 def with_texts(qrels: pa.Table, file: File, encoding: str) -> pa.Table:
-    """Add the split, the queries and the titles, if the file lies in a whole folder. A text stands in for no title."""
+    """Add the split, the queries and the titles, if the file is in a BEIR folder. A missing title takes the text."""
     path = PurePosixPath(file.path)
     if path.parent.name != "qrels":
         return qrels
     for column, id_column, name in (("query", "query-id", "queries.jsonl"), ("title", "corpus-id", "corpus.jsonl")):
         other = replace(file, path=str(path.parent.parent / name), name=name)
         if file.system.isfile(other.path):
-            ids = texts(qrels[id_column])
+            ids = texts(find_column(qrels, id_column))
             found = dict.fromkeys(ids, "")
             for record in json_records(other, encoding):
                 if (id := as_text(record.get("_id"))) in found:

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 import pyarrow as pa
 
@@ -14,7 +15,7 @@ from autorel.tables.limits import MAX_FIELD, too_long
 
 RANKLIB_QUERY = re.compile(r"#\s*qid:(?P<id>[^:\s]+):\s*(?P<text>.*?)(\*\d+)?")
 RANKLIB_ROW = re.compile(
-    r"(?P<label>\S+)\s+qid:(?P<query_id>[^\s#]+)[^#]*#\s*(?P<letor>docid\s*=\s*)?(?P<id>\S+)\s*(?P<rest>.*)"
+    r"(?P<label>\S+)\s+qid:(?P<query_id>[^\s#]+)[^#]*#\s*(?P<letor>docid\s*=\s*)?(?P<product_id>\S+)\s*(?P<rest>.*)"
 )
 
 
@@ -47,37 +48,42 @@ def is_ranklib(head: Sequence[str]) -> bool:
 
 def read_ranklib(file: File, encoding: str) -> pa.Table:
     """A query's text is in a header line, or else after the document's id, if that is the same in all its rows."""
-    rows, texts, comments = [], {}, defaultdict(set)
+    columns: dict[str, list[str]] = {"query_id": [], "product_id": [], "label": []}
+    texts, comments = {}, defaultdict(set)
     for number, line in numbered_lines(file, encoding):
         if line.lstrip().startswith("#"):
             if query := RANKLIB_QUERY.fullmatch(line.strip()):
                 texts[query["id"]] = query["text"]
         elif row := RANKLIB_ROW.match(line.strip()):
-            rows.append({"query_id": row["query_id"], "product_id": row["id"], "label": row["label"]})
+            for name, values in columns.items():
+                values.append(row[name])
             comments[row["query_id"]].add("" if row["letor"] else row["rest"])
         else:
             raise AutorelError(f"{file.name}, line {number}: a line of a RankLib list is 'grade qid:1 # product_id'.")
     if not texts and all(len(each) == 1 and all(each) for each in comments.values()):
         texts = {id: re.sub(r'^"(.*)"$', r"\1", each.pop()) for id, each in comments.items()}
-    table = pa.table(
-        {name: pa.array([row[name] for row in rows], pa.string()) for name in ("query_id", "product_id", "label")}
-    )
-    return table.append_column("query", [[texts.get(row["query_id"], "") for row in rows]]) if texts and rows else table
+    if texts:
+        columns["query"] = [texts.get(id, "") for id in columns["query_id"]]
+    return pa.table({name: pa.array(values, pa.string()) for name, values in columns.items()})
 
 
 def is_id_and_text(head: Sequence[str]) -> bool:
-    """A first id without a digit is more likely a header with names that autorel does not know."""
+    """Whether each line is an id, a tab and a text. A first id with no digit is more likely a header."""
     id, _, text = head[0].partition("\t")
     return all(line.count("\t") == 1 for line in head) and any(map(str.isdigit, id)) and bool(text.strip())
 
 
-def read_id_and_text(names: tuple[str, str], file: File, encoding: str) -> pa.Table:
+def _read_id_and_text(names: tuple[str, str], file: File, encoding: str) -> pa.Table:
     rows = []
     for number, line in numbered_lines(file, encoding):
         rows.append(split_row(line, "\t"))
         if len(rows[-1]) != 2:
             raise AutorelError(f"{file.name}, line {number}: a line must be an id, one tab and a text. Correct it.")
     return pa.table(list(zip(*rows, strict=True)), names)
+
+
+read_topics = partial(_read_id_and_text, ("query_id", "query"))
+read_collection = partial(_read_id_and_text, ("product_id", "title"))
 
 
 def read_queries(file: File, encoding: str) -> pa.Table:

@@ -8,8 +8,11 @@ import pyarrow.compute as pc
 from autorel.console import say
 from autorel.tables.aliases import aliases_in
 from autorel.tables.columns import Columns
+from autorel.tables.files import File
 from autorel.tables.formats.rows import Record
 from autorel.tables.text import as_text, fold
+
+GRADE_COLUMNS = ("label", "grade", "confidence", "stage", "rating")
 
 Response = tuple[str, Record]
 """A rater's name, and their answer to each question."""
@@ -52,9 +55,8 @@ def _rows(items: Sequence[tuple[Record, list[Response]]]) -> Iterator[Record]:
     """A row for each response, with a column for each question. A sole question is also the ``label``."""
     questions = {question for _, responses in items for _, answers in responses for question in answers}
     for shown, responses in items:
-        # What the raters were shown may hold a model's grades, which must not pass for theirs.
-        is_grade = {name: fold(name) in ("label", "grade", "confidence", "stage", "rating") for name in shown}
-        row = {f"input_{name}" if is_grade[name] else name: value for name, value in shown.items()}
+        # The raters may have been shown a model's grades. Those are renamed, so that they are not read as labels.
+        row = {f"input_{name}" if fold(name) in GRADE_COLUMNS else name: value for name, value in shown.items()}
         for rater, answers in responses or [("", {})]:
             if len(questions) == 1:  # A table with both 'grade' and 'label' would be refused.
                 answers = dict.fromkeys(sorted({"label", *questions} - {"grade"}), answers.get(*questions))
@@ -65,8 +67,9 @@ def is_mturk(header: Sequence[str]) -> bool:
     return "HITId" in header and any(name.startswith("Input.") for name in header)
 
 
-def read_mturk(table: pa.Table, source: str) -> pa.Table:
-    """Without the task's own ``Title`` in the way of the products', and without the answers that were rejected."""
+def read_mturk(table: pa.Table, file: File, encoding: str) -> pa.Table:
+    """Rename the task's ``Title``, which would be taken for the products', and empty the rejected answers."""
+    source = file.name
     inputs = [name for name in table.column_names if name.startswith("Input.")]
     if "Title" in table.column_names and (titles := aliases_in(inputs, Columns().needs("title")).get("title")):
         table = table.rename_columns({"Title": "HITTitle"})

@@ -23,7 +23,7 @@ INDEX_CHECK = (
 
 
 class RatedQuery(NamedTuple):
-    """``id`` is the text again if there are no ids, and ``ratings`` goes by product id."""
+    """A query and its ratings by product id. If queries have no ids, ``id`` repeats the text."""
 
     id: str
     text: str

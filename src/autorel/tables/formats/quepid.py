@@ -9,12 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from autorel.errors import AutorelError
+from autorel.tables.files import File
 from autorel.tables.formats.rows import Record, rated_rows, refuse_matching
 from autorel.tables.text import as_text
 
 RATINGS_HEADER = ["query", "docid", "rating"]
-DETAILED_HEADER = ["Team Name", "Case Name", "Case ID", "Query Text"]
-SNAPSHOT_HEADER = ["Snapshot Name", "Snapshot Time", "Case ID", "Query Text"]
 
 
 def write_ratings(queries: Sequence[str], product_ids: Sequence[str], ratings: Sequence[float]) -> bytes:
@@ -28,10 +27,15 @@ def write_ratings(queries: Sequence[str], product_ids: Sequence[str], ratings: S
     return text.getvalue().encode()
 
 
-def undouble_quotes(table: pa.Table) -> pa.Table:
+def is_browser_export(header: list[str]) -> bool:
+    """Whether this is the header of a detailed export or a snapshot."""
+    starts = (["Team Name", "Case Name"], ["Snapshot Name", "Snapshot Time"])
+    return header[:2] in starts and header[2:4] == ["Case ID", "Query Text"]
+
+
+def undouble_quotes(table: pa.Table, file: File, encoding: str) -> pa.Table:
     """Quepid's browser exports double each quote even in a field that they do not put in quotes."""
-    columns = [pc.replace_substring(each, '""', '"') if each.type == pa.string() else each for each in table.columns]
-    return pa.table(columns, table.column_names)
+    return pa.table([pc.replace_substring(column, '""', '"') for column in table.columns], table.column_names)
 
 
 def read_cases(cases: Iterable[Record]) -> Iterator[Record]:
@@ -45,7 +49,7 @@ def read_books(books: Iterable[Record]) -> Iterator[Record]:
     for pair in (pair for book in books for pair in book["query_doc_pairs"]):
         fields = pair.get("document_fields") or {}
         fields = json.loads(fields) if isinstance(fields, str) else fields
-        # A product's own fields must not pass for a grade or for the pair's id.
+        # A product's own field of one of these names would be mistaken for the grade or the query's id.
         row = {name: value for name, value in fields.items() if name.lower() not in ("grade", "label", "query_id")}
         row |= {"query": pair["query_text"], "product_id": pair["doc_id"]}
         yield from _rated(row, pair.get("judgements") or [{}])

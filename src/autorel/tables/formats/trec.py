@@ -41,7 +41,7 @@ class Layout(NamedTuple):
             while block := (stream.read(BLOCK_CHARACTERS) + stream.readline(MAX_ROW)).encode():
                 lines = int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
                 try:
-                    tables.append(csv.read_csv(pa.BufferReader(self._tidied(block, lines)), *options))
+                    tables.append(csv.read_csv(pa.BufferReader(self._single_spaced(block, lines)), *options))
                 except pa.ArrowInvalid as error:
                     raise self._first_fault(file, block, lines_before) from error
                 lines_before += lines
@@ -52,8 +52,8 @@ class Layout(NamedTuple):
         fields = [] if line.lstrip().startswith(b"#") else line.split()
         return fields[: len(self.fields)] if self.allows_more_fields else fields
 
-    def _tidied(self, block: bytes, lines: int) -> bytes:
-        """The fields with one space between them, which is all that Arrow can parse. Most files need no rewriting."""
+    def _single_spaced(self, block: bytes, lines: int) -> bytes:
+        """The lines with one space between fields and no comments, as Arrow needs. Most files are like that already."""
         block = block.replace(b"\t", b" ")
         is_blank = np.frombuffer(block, np.uint8) <= ord(" ")
         single_spaced = not is_blank[0] and not (is_blank[1:] & is_blank[:-1]).any()
