@@ -257,3 +257,38 @@ def test_picks_of_labels_say_what_they_lack():
         send("queue.parquet", pick="suspect")
     with pytest.raises(AutorelError, match="input would have no effect with pick=suspect"):
         send("queue.parquet", "work/labels.parquet", pick="suspect")
+
+
+def test_a_pair_that_only_a_model_labelled_can_go_to_people():
+    rows = [row for row in catalogue() if row["split"] == "train"]
+    labelled = keep_labels(catalogue())
+    by_model = pa.array(np.array(labelled.table["query"].to_pylist()) == "q0")
+    stored = pq.read_table("work/labels.parquet")
+    pq.write_table(stored.append_column("by_model", by_model), "work/labels.parquet")
+    table = pa.Table.from_pylist([row | {"grade": "fair", "confidence": 0.6} for row in rows]).drop_columns("label")
+    for pick in ("uncertain", "informative"):
+        assert sorted(pairs_of(send(f"{pick}.parquet", table, pick=pick))) == sorted(pairs_of(rows[:12]))
+
+
+def test_an_audit_of_decisive_pairs_knows_the_grades_that_fit_would_use():
+    labelled = keep_labels(catalogue())
+    rows = [{"query": "lamp", "title": title, "score": score} for score, title in enumerate("abc")]
+    for seed, (majority, minority) in enumerate(("ab", "ba")):
+        queue = send(f"{seed}.parquet", pa.Table.from_pylist(rows[: 2 + seed]), pick="random")
+        by_title = {row["title"]: row for row in queue}
+        take_back([by_title[majority], by_title[minority]], ["good", "bad"], "ann")
+        take_back([by_title[majority]], ["good"], "bo")
+    assert in_fit(labelled, rows[:2]) == ["good", "good"]
+    send("audit.parquet", runs=pa.Table.from_pylist(rows))
+    plan = pq.read_table(next(Path("work/queues/plans").iterdir())).to_pylist()
+    assert {row["title"]: row["known"] for row in plan} == {"a": 2, "b": 2, "c": -1}
+
+
+def test_uncertain_pairs_are_no_audit():
+    keep_labels(catalogue())
+    rows = [{"query": f"new {number}", "title": "lamp", "score": 1} for number in range(100)]
+    graded = pa.Table.from_pylist([row | {"grade": "good", "confidence": n / 100} for n, row in enumerate(rows)])
+    queue = send("hard.parquet", graded, size=30)
+    (filled,) = take_back(queue, ["bad"] * 30, "ann")["files"]
+    with pytest.raises(AutorelError, match="not drawn at random"):
+        autorel.compare(runs=pa.Table.from_pylist(rows), labels=graded, human=filled, k=1, workdir="work")

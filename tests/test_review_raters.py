@@ -92,3 +92,9 @@ def test_label_studios_users_are_raters_whatever_the_export_is_called(review):
         Path(f"{name}.json").write_text(json.dumps([task]))
         review(f"filled={name}.json")
     assert ratings()[11] == [1, 2]
+
+
+def test_a_rater_is_one_person_in_any_letter_case(review):
+    review(grade_last("first.csv", 0), "rater=Cy")
+    review(grade_last("second.csv", 2), "rater=cy")
+    assert ratings()[11] == [2]

@@ -10,7 +10,6 @@ from autorel.comparison.folder import CAUSES, IRRELEVANT, METRICS, PAGE, QUERIES
 from autorel.comparison.judged_runs import JudgedRuns
 from autorel.comparison.measures import Measure
 from autorel.comparison.tables import irrelevant_table, query_table, slice_table
-from autorel.console import say
 from autorel.errors import AutorelError
 from autorel.pipeline.command import Result, command
 from autorel.pipeline.inputs import files_of
@@ -64,8 +63,7 @@ def compare(settings: CompareSettings) -> Result:
     if folder:
         for name, table in tables.items():
             folder.write(name, table)
-        if guarded := write_table(causes, folder.path / CAUSES, guard=not settings.verbatim):
-            say(f"Guarded {guarded:,} cells of {CAUSES} that a spreadsheet would run. verbatim=true leaves them as is.")
+        write_table(causes, folder.path / CAUSES, guard=not settings.verbatim)
         write_bytes(folder.path / METRICS, msgspec.json.format(msgspec.json.encode(metrics)))
         write_bytes(folder.path / PAGE, page.encode())
         write_bytes(folder.path / SUMMARY, markdown(metrics).encode())

@@ -10,10 +10,11 @@ from autorel.errors import AutorelError
 from autorel.pipeline.judged_runs import graded_rows, read_runs
 from autorel.pipeline.project import Project
 from autorel.qrels.judgements import UNJUDGED, Judgements
-from autorel.queues.grade_store import reviewed_queues, stored
+from autorel.queues.grade_store import graded_queues
 from autorel.queues.plans import has_plan, load_plan, plan_rows, queue_of, save_plan
 from autorel.queues.queues import Queue, QueueInfo
 from autorel.queues.responses import GradedQueue
+from autorel.queues.reviewed_labels import ratings_by_pair
 from autorel.settings.review import ReviewSettings
 from autorel.stats import ROUNDING
 from autorel.tables.text import pair_key
@@ -26,10 +27,11 @@ def decisive_queue(project: Project[ReviewSettings]) -> tuple[Queue, int]:
     settings, home, size = project.settings, project.home, _size(project.settings)
     judged = read_runs(project)
     files, scale = [*judged.inputs.labels, *judged.inputs.human], judged.grading.scale
-    judged.labels = Judgements.read(files, judged.catalogue, scale) if judged.inputs.human else judged.labels
+    if judged.inputs.human:
+        judged.labels = Judgements.read(files, judged.catalogue, scale)
     if len(judged.labels):
         judged.require_overlap(any_run=True)
-    reviewed = [stored(home, queue) for queue in reviewed_queues(home) if queue.scale.same_as(scale)]
+    reviewed = graded_queues(home, scale)
     origins = [*graded_rows(project, files), *((each.queue, row) for each in reviewed for row in each.ratings)]
     prefix = fingerprint(judged)
     begun = {name: rows for name, rows in plan_rows(origins).items() if name.startswith(prefix)}
@@ -42,7 +44,8 @@ def decisive_queue(project: Project[ReviewSettings]) -> tuple[Queue, int]:
         plan = plan_audit(judged, pairs, _known(judged, pairs, reviewed), settings.seed % 2**32)
         if has_plan(home, prefix):
             say("These runs have had a queue before. If people graded it, give it as human= to draw further pairs.")
-        name = save_plan(home, _with_text(plan), prefix)
+        _require_text(plan)
+        name = save_plan(home, plan, prefix)
         if spent := project.runtime.spent:
             say(f"Paid stages cost ${spent:.4g}.")
 
@@ -53,7 +56,7 @@ def decisive_queue(project: Project[ReviewSettings]) -> tuple[Queue, int]:
             waiting &= judged.by_people(judged.catalogue.pairs(each.source)) == UNJUDGED
     if not len(rows := np.flatnonzero(waiting)[:size]):
         raise AutorelError("People have graded every pair of this comparison. Only more queries can narrow it now.")
-    info = QueueInfo("decisive", list(scale.names), cascade="", goal=0.0, basis="", plan=name)
+    info = QueueInfo.without_goal("decisive", scale, plan=name)
     return queue_of(plan, info, rows, queue_chances(plan, rows[-1])[rows]), size
 
 
@@ -69,11 +72,7 @@ def _size(settings: ReviewSettings) -> int:
 
 def _known(judged: JudgedRuns, pairs: np.ndarray, reviewed: list[GradedQueue]) -> np.ndarray:
     """People's grades for the pairs: in the labels, or else from queues that were taken back."""
-    grades: dict[bytes, int] = {}
-    for each in reviewed:
-        rows, medians = each.medians
-        texts = (each.queue.rows[name].take(rows).to_pylist() for name in ("query", "title"))
-        grades |= zip(map(pair_key, *texts), medians.tolist(), strict=True)
+    grades = {key: ratings.median for key, ratings in ratings_by_pair(reviewed).items()}
     earlier = [
         grades.get(pair_key(query, title), UNJUDGED) if title else UNJUDGED
         for query, title, *_ in judged.texts(pairs, strict=False)
@@ -81,9 +80,8 @@ def _known(judged: JudgedRuns, pairs: np.ndarray, reviewed: list[GradedQueue]) -
     return np.where((known := judged.by_people(pairs)) == UNJUDGED, earlier, known)
 
 
-def _with_text(plan: pa.Table) -> pa.Table:
+def _require_text(plan: pa.Table) -> None:
     ungraded = plan.filter(plan["known"].to_numpy() == UNJUDGED)
     for column, key, enough in (("query", "queries", all), ("title", "products", any)):
         if column not in plan.column_names or not enough(ungraded[column].to_pylist()):
             raise AutorelError(f"Some results have no {column} for people to read. Give the text with {key}=FILE.")
-    return plan

@@ -16,14 +16,14 @@ from autorel.qrels.inputs import InputTable
 from autorel.qrels.ratings import Ratings, human_ratings, model_ratings
 from autorel.queues.grade_store import grades_path, reviewed_queues
 from autorel.queues.plans import PLAN_ROW, load_plan, plan_path, plan_rows
-from autorel.queues.queues import ADAPTIVE, ID, LABEL, Queue, QueueIndex
+from autorel.queues.queues import ID, LABEL, WITH_SUGGESTIONS, Queue, QueueIndex
 from autorel.settings.compare import RunSettings
 from autorel.store import documents
 from autorel.tables.columns import Columns
 from autorel.tables.files import File
 
 LABELLING = ("device", "workers", "max_dollars")
-NOT_RANDOM = (ADAPTIVE, "informative", "suspect", "disputed")
+NOT_RANDOM = (*WITH_SUGGESTIONS, "suspect", "disputed")
 
 
 def read_runs(project: Project[RunSettings], reach: int = 0) -> JudgedRuns:

@@ -1,4 +1,4 @@
-"""When labels are too few for one-off splits, and which of them then calibrate."""
+"""Pooling: labels that are too few for train, calibration and test splits are cross-validated instead."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,8 +8,8 @@ import numpy as np
 from autorel.console import say
 from autorel.data.labels import Labelled
 from autorel.data.splits import MIN_QUERIES, SPLITS, is_few
-from autorel.queues.grade_store import reviewed_queues, stored, with_reviewed
-from autorel.queues.queues import UNJUDGED, Queue
+from autorel.queues.grade_store import graded_queues, with_reviewed
+from autorel.queues.queues import UNJUDGED, pair_keys
 from autorel.store.stages import Stage
 from autorel.store.workdir import Workdir
 from autorel.tables.text import pair_key, query_hashes
@@ -19,14 +19,17 @@ RANDOM_PICKS = ("random", "queries", UNJUDGED)
 
 
 def should_pool(own: Labelled, workdir: Workdir, trained: Sequence[Stage], trains: bool) -> bool:
-    """``trained`` are the stored stages that learnt from these labels, and ``trains`` is true if another is to."""
+    """Whether the labels are too few to split.
+
+    ``trained`` are the stored stages that learnt from these labels. ``trains`` is true if another is to be trained.
+    """
     if not len(own.table):
         return True
     if own.fixed_splits:
         return False
     if not all(stage.fold_scores.exists() for stage in trained) and _can_split(own):
-        return False  # A stage that was trained on one-off splits stays up to date.
-    queries = [query for queue, query, _ in _reviewed(workdir, own) if _is_fair(queue, start=False)]
+        return False  # Pooling would outdate a stage that was trained on the splits.
+    queries = [query for query, _ in _fair_pairs(workdir, own)]
     distinct = set(query_hashes([*own.table["query"].unique().to_pylist(), *queries]).tolist())
     return is_few(len(distinct), len(own.table) + len(queries), trains or bool(trained))
 
@@ -41,11 +44,8 @@ def pooled(own: Labelled, workdir: Workdir) -> Labelled:
     Pairs that were picked for being hard only train, since they would bias the estimate.
     """
     everything = with_reviewed(replace(own, pooled=True), workdir)
-    table, start = everything.table, not len(own.table)
-    fair = {pair_key(query, title) for queue, query, title in _reviewed(workdir, own) if _is_fair(queue, start)}
-    queries, titles = table["query"].to_pylist(), table["title"].to_pylist()
-    fair |= set(map(pair_key, own.table["query"].to_pylist(), own.table["title"].to_pylist()))
-    calibrates = np.array([key in fair for key in map(pair_key, queries, titles)], bool)
+    fair = {*pair_keys(own.table), *(pair_key(*pair) for pair in _fair_pairs(workdir, own))}
+    calibrates = np.array([key in fair for key in pair_keys(everything.table)], bool)
     if hard := int((~calibrates).sum()):
         say(f"{hard:,} pairs that were picked for being hard can train a stage, but not measure one.")
     return replace(everything.holding_out(calibrates), pooled=True)
@@ -62,16 +62,15 @@ def unseen_by(borrowed: Sequence[Stage], labelled: Labelled) -> Labelled:
     return replace(labelled, table=labelled.table.filter(~seen))
 
 
-def _is_fair(queue: Queue, start: bool) -> bool:
-    """Whether a queue's pairs can measure a stage. At the ``start``, with no other labels, an audit's have to."""
-    return queue.info.pick in RANDOM_PICKS or (start and queue.info.pick == "decisive")
+def _fair_pairs(workdir: Workdir, own: Labelled) -> list[tuple[str, str]]:
+    """The query and title of each reviewed pair that can measure a stage, because it was not picked for being hard.
 
-
-def _reviewed(workdir: Workdir, own: Labelled) -> list[tuple[Queue, str, str]]:
-    """The queue, query and title of each pair that came back with a grade on this scale."""
+    With no other labels, those of an audit of decisive pairs have to serve too.
+    """
+    picks = RANDOM_PICKS if len(own.table) else (*RANDOM_PICKS, "decisive")
     return [
-        (queue, queue.rows["query"][row].as_py(), queue.rows["title"][row].as_py())
-        for queue in reviewed_queues(workdir)
-        if queue.scale.same_as(own.scale)
-        for row in stored(workdir, queue).ratings
+        (graded.queue.cell(row, "query"), graded.queue.cell(row, "title"))
+        for graded in graded_queues(workdir, own.scale)
+        if graded.queue.info.pick in picks
+        for row in graded.ratings
     ]

@@ -1,15 +1,16 @@
 """``review``: send pairs to people, and take their grades back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import cast
 
-import pyarrow as pa
+import numpy as np
 from msgspec import structs
 
-from autorel.console import say
 from autorel.data.grades import Scale
+from autorel.data.labels import Labelled
 from autorel.data.pairs import IDS, Pairs
+from autorel.data.splits import TRAIN
 from autorel.errors import AutorelError
 from autorel.pipeline.command import Result, command
 from autorel.pipeline.decisive import decisive_queue
@@ -17,19 +18,21 @@ from autorel.pipeline.judges import stored_judges
 from autorel.pipeline.project import Project
 from autorel.queues.agreement import agreement, agreement_lines, disputes
 from autorel.queues.audit import findings, queue_info
-from autorel.queues.grade_store import grades_path, judged_pairs, stated_splits, store_grades, stored
+from autorel.queues.grade_store import grades_path, store_grades, stored
 from autorel.queues.informative import MAX_QUERIES, informative_rows
-from autorel.queues.label_picks import label_queue
+from autorel.queues.label_picks import graded_by_people, label_queue
 from autorel.queues.picking import Picker
-from autorel.queues.queue_files import config_of, require_new, write_queue
+from autorel.queues.queue_files import blank_table, config_of, require_new, write_queue
 from autorel.queues.queues import LABEL, UNJUDGED, Pick, Queue, QueueInfo
 from autorel.queues.responses import read_responses
 from autorel.settings.review import ReviewSettings
 from autorel.settings.values import as_typed
 from autorel.stages.column import ColumnStage
 from autorel.stages.kind import fields_read, kind_of
+from autorel.store import documents
+from autorel.store.workdir import Workdir
 from autorel.tables.files import File, find_files
-from autorel.tables.text import as_text, query_groups
+from autorel.tables.text import as_text, pair_key, query_groups, query_hashes
 from autorel.tables.writing import output_format
 
 PAIRS, QUERIES = 200, 50
@@ -69,8 +72,9 @@ def review(settings: ReviewSettings) -> Result:
         settings.refuse(["input", "output", "pick", "size", "seed", "columns", "grades", "verbatim"], "with filled=")
         return _receive(Project(settings))
     if pick in OF_LABELS:
-        unused = ["input", "ignore", "rater", "columns", "grades", "encoding", *["seed"] * (pick == "disputed")]
-        settings.refuse(unused, f"with pick={pick}, which reads the work directory's labels")
+        unused = ["input", "ignore", "rater", "columns", "grades", "encoding"]
+        reason = f"with pick={pick}, which reads the work directory's labels"
+        settings.refuse([*unused, "seed"] if pick == "disputed" else unused, reason)
         return _send(Project(settings), pick)
     if settings.input is not None:
         settings.refuse(["ignore", "rater"], "without filled=")
@@ -82,7 +86,6 @@ def _send(project: Project[ReviewSettings], pick: Pick) -> Result:
     settings, home = project.settings, project.home
     output = settings.require("output", "queue.csv")
     require_new(output)
-    guard = not settings.verbatim
     if output_format(output) not in ("csv", "tsv"):
         settings.refuse(["verbatim"], "outside CSV and TSV files")
     if pick in OF_LABELS:
@@ -91,8 +94,7 @@ def _send(project: Project[ReviewSettings], pick: Pick) -> Result:
     else:
         queue, size = decisive_queue(project) if pick == "decisive" else _picked_queue(project)
     queue.save(home)
-    if guarded := write_queue(queue, output, guard):
-        say(f"Guarded {guarded:,} cells that a spreadsheet would run. verbatim=true leaves them as they are.")
+    write_queue(queue, output, guard=not settings.verbatim)
 
     queries = query_groups(queue.rows["query"].to_pylist()).max() + 1
     which = {
@@ -105,9 +107,9 @@ def _send(project: Project[ReviewSettings], pick: Pick) -> Result:
         "decisive": "decisive pairs",
         "queries": f"pairs of {queries:,} random queries that no stage trained on",
     }
-    short = (queries if pick == "queries" else queue.rows["weight"].to_numpy().sum()) < size
-    no_more = " There are no more." if pick in OF_LABELS else " The input has no more."
-    lines = [f"Wrote {len(queue.rows):,} {which[queue.info.pick]} to {output}." + no_more * bool(short)]
+    lines = [f"Wrote {len(queue.rows):,} {which[queue.info.pick]} to {output}."]
+    if (queries if pick == "queries" else queue.rows["weight"].to_numpy().sum()) < size:
+        lines[0] += " There are no more." if pick in OF_LABELS else " The input has no more."
     workdir = _workdir_key(settings)
     if config := config_of(output):
         lines.append(f"Import it into a Label Studio project whose labelling config is {config}, and export JSON.")
@@ -119,7 +121,7 @@ def _send(project: Project[ReviewSettings], pick: Pick) -> Result:
         lines.append(f"Then give compare the same runs and labels, and human={as_typed(output)}{workdir}")
     else:
         lines.append(f"Then: autorel review filled={'export.json' if config else as_typed(output)}{workdir}")
-    blank = queue.texts.append_column(LABEL, pa.nulls(len(queue.rows), pa.string()))
+    blank = blank_table(queue)
     return Result({"pairs": len(blank), "queries": int(queries)}, "\n".join(lines), tables={"queue": blank})
 
 
@@ -132,15 +134,18 @@ def _picked_queue(project: Project[ReviewSettings]) -> tuple[Queue, int]:
     settings, home, pick = project.settings, project.home, project.settings.pick
     size = settings.size or (QUERIES if pick == "queries" else PAIRS)
     files, info = find_files(settings.input, "input"), _queue_info(project, pick)
+    cascade = home.cascade() if home.has_cascade() else None
     drawn = max(size, MAX_QUERIES) if pick == "informative" else size
     picker = Picker(pick, drawn, settings.seed % 2**32, Scale(tuple(info.grades)), project.state.columns)
     picker.named = [role for role in vars(picker.columns) if f"columns.{role}" in settings.given]
     if pick == "uncertain":
-        picker.judged, picker.splits = judged_pairs(home), stated_splits(home)
-        picker.checked = not home.has_cascade() or home.cascade().checked
-        picker.pooled = home.has_cascade() and bool(home.cascade().folds)
-    elif pick == "queries" and home.has_cascade():
-        picker.trained = home.trained_queries(home.cascade())
+        picker.judged = {pair_key(query, title) for query, title, *_ in graded_by_people(home)}
+        picker.checked = not cascade or cascade.checked
+        if not (cascade and cascade.folds):  # On cross-validated labels, every query trains.
+            picker.usable = _training_queries(home, picker.scale)
+    elif pick == "queries" and cascade:
+        trained = home.trained_queries(cascade)
+        picker.usable = lambda queries: ~np.isin(query_hashes(queries), trained)
     judges = [cast(ColumnStage, kind_of(project.stage(name))) for name in stored_judges(project)]
     picker.judges = fields_read(judges)
     rows = picker.choose(files, _encoding(settings, files))
@@ -155,6 +160,14 @@ def _picked_queue(project: Project[ReviewSettings]) -> tuple[Queue, int]:
     return Queue(structs.replace(info, pick=UNJUDGED) if unjudged else info, rows), size
 
 
+def _training_queries(workdir: Workdir, scale: Scale) -> Callable[[list[str]], np.ndarray]:
+    """A test for the queries that the next fit would train on. Hard pairs of the others would go unused."""
+    labelled = Labelled.empty(scale)
+    if workdir.labels.exists():
+        labelled = Labelled(documents.load_table(workdir.labels).group_by(["query", "split"]).aggregate([]), scale)
+    return lambda queries: labelled.splits_of(queries) == TRAIN
+
+
 def _queue_info(project: Project[ReviewSettings], pick: Pick) -> QueueInfo:
     """Pairs can go to people before there is a cascade, if the grades are known."""
     if project.home.has_cascade():
@@ -165,7 +178,7 @@ def _queue_info(project: Project[ReviewSettings], pick: Pick) -> QueueInfo:
         raise AutorelError(
             f"{project.home.root} has no cascade. Name another workdir=, or list the grades with grades=[…]."
         )
-    return QueueInfo(pick, list(project.scale.names), cascade="", goal=0.0, basis="")
+    return QueueInfo.without_goal(pick, project.scale)
 
 
 def _receive(project: Project[ReviewSettings]) -> Result:

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autorel.data.ratings import precedence
 from autorel.data.splits import MIN_QUERIES
-from autorel.queues.queues import UNJUDGED, Pick, QueueInfo
+from autorel.queues.queues import Pick, QueueInfo
 from autorel.queues.responses import GradedQueue
 from autorel.routing.guarantee import lower_bound
 from autorel.stats import Estimate, clustered_interval
@@ -14,6 +13,7 @@ from autorel.store.workdir import Workdir
 from autorel.tables.text import query_groups
 
 LEVEL = 0.9
+COUNTS_IN_FIT = "The grades count in the next fit."
 SKIPPED = "This audit cannot tell: its verdict rests on the pairs that people skipped being right. Have them graded."
 
 
@@ -38,7 +38,7 @@ def queue_info(workdir: Workdir, pick: Pick) -> QueueInfo:
 
 @dataclass(frozen=True)
 class Audit:
-    """``more_queries`` is about how many more would show that the goal is met, if it seems to be."""
+    """A measured accuracy. If it seems to meet the goal, about ``more_queries`` would show that it does."""
 
     accuracy: Estimate
     pairs: int
@@ -61,36 +61,48 @@ def measure(right: np.ndarray, groups: np.ndarray, goal: float) -> Audit:
 
 def findings(graded: GradedQueue, cascade: str | None) -> list[str]:
     """What a queue's grades show, in sentences. ``cascade`` is the fingerprint of the one in use."""
+    table, (rows, labels) = graded.queue.rows, graded.medians
+    changed = table["grade"].to_numpy()[rows] != labels
+    weights = _weights(graded)[rows]
+    of_labels = f"People changed {changed.sum():,} of these {len(rows):,} labels."
+    match graded.queue.info.pick:
+        case "random" | "queries":
+            return [*_accuracy_findings(graded, cascade), COUNTS_IN_FIT]
+        case "decisive":
+            return ["The grades count in the next fit, unless their queries are held out."]
+        case "informative":
+            return [
+                "These pairs were picked for what they teach, so they say nothing of the cascade's accuracy. The "
+                "grades of training queries count in the next fit.",
+                "To let them all inform their queries' other pairs, run annotate again with known= this work "
+                "directory. Pick the next queue from that output.",
+            ]
+        case "disputed":
+            return [f"{of_labels} Their grades replace the raters' median, in known= and in the next fit."]
+        case "suspect":
+            return [
+                f"{of_labels} Their grades replace the labels in known= and in the next fit's training. Calibration "
+                "and test rows are still measured against their first labels."
+            ]
+        case "uncertain":
+            return [
+                f"People changed {weights[changed].sum():,} of the model's {weights.sum():,} grades. These pairs were "
+                f"picked for being hard, so they say nothing of its accuracy. {COUNTS_IN_FIT}"
+            ]
+    return [COUNTS_IN_FIT]
+
+
+def _weights(graded: GradedQueue) -> np.ndarray:
+    """How many of the model's grades each row stands for: 0 if it had none, and 2 if it was drawn twice."""
+    return graded.queue.rows["weight"].to_numpy() * graded.queue.rows["by_model"].to_numpy()
+
+
+def _accuracy_findings(graded: GradedQueue, cascade: str | None) -> list[str]:
     table, info, (rows, labels) = graded.queue.rows, graded.queue.info, graded.medians
-    weights = table["weight"].to_numpy() * table["by_model"].to_numpy()
-    groups = query_groups(table["query"].to_pylist())
+    weights, groups = _weights(graded), query_groups(table["query"].to_pylist())
     right = np.zeros(len(table), bool)
     right[rows] = table["grade"].to_numpy()[rows] == labels
     counted = np.repeat(rows, weights[rows])
-    if info.pick == UNJUDGED:
-        return ["The grades count in the next fit."]
-    if info.pick == "decisive":
-        return ["The grades count in the next fit, unless their queries are held out."]
-    if info.pick == "informative":
-        return [
-            "These pairs were picked for what they teach, so they say nothing of the cascade's accuracy. The grades "
-            "of training queries count in the next fit.",
-            "To let them all inform their queries' other pairs, run annotate again with known= this work directory. "
-            "Pick the next queue from that output.",
-        ]
-    if precedence(info.pick):
-        changed = f"People changed {(~right[rows]).sum():,} of these {len(rows):,} labels."
-        if info.pick == "disputed":
-            return [f"{changed} Their grades replace the raters' median, in known= and in the next fit."]
-        return [
-            f"{changed} Their grades replace the labels in known= and in the next fit's training. Calibration and test "
-            "rows are still measured against their first labels."
-        ]
-    if info.pick == "uncertain":
-        return [
-            f"People changed {(~right[counted]).sum():,} of the model's {len(counted):,} grades. These pairs were "
-            "picked for being hard, so they say nothing of its accuracy. The grades count in the next fit."
-        ]
     lines = []
     if len(counted):
         audit = measure(right[counted], groups[counted], info.goal)
@@ -108,7 +120,7 @@ def findings(graded: GradedQueue, cascade: str | None) -> list[str]:
         lines.append(f"{blank:,} pairs have no grade yet.")
     if len(counted) and cascade != info.cascade:
         lines.append("The cascade has changed since this queue was written, so this is the earlier one's accuracy.")
-    return [*lines, "The grades count in the next fit."]
+    return lines
 
 
 def _verdict(audit: Audit, info: QueueInfo) -> str:

@@ -1,26 +1,22 @@
-"""Grades that came back from people, and how they join the labelled pairs."""
+"""The grades that came back from people, kept in the work directory by queue and rater."""
 
 import hashlib
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 import msgspec
-import numpy as np
 import pyarrow as pa
 
 from autorel.console import say
-from autorel.data.labels import Labelled, labelled_table
-from autorel.data.pairs import JUDGE, PREFIX, TITLE_FIELDS, with_fields
-from autorel.data.ratings import merge_ratings, precedence
-from autorel.data.splits import TRAIN
-from autorel.queues.corrections import corrected
-from autorel.queues.queues import FIELDS, ID, LABEL, WITH_SUGGESTIONS, Queue, load_queue, pair_keys
+from autorel.data.grades import Scale
+from autorel.data.labels import Labelled
+from autorel.queues.queues import ID, LABEL, Queue, load_queue
 from autorel.queues.responses import GradedQueue, Response
+from autorel.queues.reviewed_labels import with_corrections, with_new_pairs
 from autorel.store import documents
 from autorel.store.workdir import Workdir
-from autorel.tables.text import fold, pair_key
+from autorel.tables.text import fold
 from autorel.tables.writing import write_table
 
 UNNAMED = "unnamed"
@@ -54,7 +50,7 @@ def store_grades(workdir: Workdir, graded: GradedQueue) -> GradedQueue:
         for response in graded.responses:
             rater = _rater_of(response, by_rater)
             if rater not in by_rater and UNNAMED in by_rater:
-                _claim(response, by_rater[UNNAMED])
+                _remove_from_unnamed(response, by_rater[UNNAMED])
             own = by_rater.setdefault(rater, Response(rater, response.folder))
             if changed := sum(own.grades.get(row, grades) != grades for row, grades in response.grades.items()):
                 say(
@@ -74,15 +70,20 @@ def store_grades(workdir: Workdir, graded: GradedQueue) -> GradedQueue:
 
 
 def _rater_of(response: Response, by_rater: dict[str, Response]) -> str:
-    """Files of one name in different folders are different people's, unless one is a copy of the other."""
+    """The name to store a response under. Names match in any letter case.
+
+    Files of one name in different folders are different people's, unless one is a copy of the other.
+    """
+    by_name = {fold(rater): other for rater, other in by_rater.items()}
     for rater in (response.rater, f"{PurePosixPath(response.folder).name}/{response.rater}"):
-        other = by_rater.get(rater)
-        if not other or not other.folder or response.folder in ("", other.folder) or other.grades == response.grades:
+        if not (other := by_rater.get(rater) or by_name.get(fold(rater))):
             return rater
+        if not other.folder or response.folder in ("", other.folder) or other.grades == response.grades:
+            return other.rater
     return f"{response.folder}/{response.rater}"
 
 
-def _claim(response: Response, unnamed: Response) -> None:
+def _remove_from_unnamed(response: Response, unnamed: Response) -> None:
     """If the grades stored without a rater include all of this file's, remove those, so that the file counts once."""
     shared = {row: grades for row, grades in response.grades.items() if row in unnamed.grades}
     if all(Counter(grades) <= Counter(unnamed.grades[row]) for row, grades in shared.items()):
@@ -113,73 +114,6 @@ def save_grades(workdir: Workdir, graded: GradedQueue) -> None:
     write_table(table.replace_schema_metadata({"autorel": folders}), grades_path(workdir, queue))
 
 
-def stated_splits(workdir: Workdir) -> dict[str, str]:
-    """The split of each query in the labelled data."""
-    if not workdir.labels.exists():
-        return {}
-    table = documents.load_table(workdir.labels)
-    return dict(zip(table["query"].to_pylist(), table["split"].to_pylist(), strict=True))
-
-
-def judged_pairs(workdir: Workdir) -> set[bytes]:
-    """The keys of the pairs that people have graded, in the labelled data or in review."""
-    paths = [path for path in (workdir.labels, *workdir.reviewed.glob("*.parquet")) if path.exists()]
-    return {key for path in paths for key in pair_keys(documents.load_table(path))}
-
-
-def with_reviewed(labelled: Labelled, workdir: Workdir) -> Labelled:
-    """The labels with people's grades from review: new pairs are added, and then wrong labels are corrected."""
-    queues = list(_graded_queues(workdir, labelled))
-    return corrected(_with_added(labelled, [each for each in queues if not precedence(each.queue.info.pick)]), queues)
-
-
-def _with_added(labelled: Labelled, queues: list[GradedQueue]) -> Labelled:
-    """Random picks take their query's split, and uncertain, informative or decisive ones only train.
-
-    Those were picked for being hard, so among held-out rows they would bias the calibration and the report.
-    """
-    given = [(each.queue, row, grade) for each in queues for row, grades in each.ratings.items() for grade in grades]
-    if not given:
-        return labelled
-    queries, titles = ([queue.rows[name][row].as_py() for queue, row, _ in given] for name in ("query", "title"))
-    splits, labelled = labelled.splits_of(queries), labelled.overruled_on(queries, titles)
-    keys, own = list(map(pair_key, queries, titles)), set(pair_keys(labelled.table))
-    hard = np.array([queue.info.pick in (*WITH_SUGGESTIONS, "decisive") for queue, _, _ in given])
-    unused = {
-        "are in the data already": np.array([key in own for key in keys]),
-        "were not picked at random and have held-out queries": hard & (splits != TRAIN),
-        "have no title": np.array([not title for title in titles]),
-    }
-    usable = ~np.any([*unused.values()], axis=0)
-    counted, notes = {keys[row] for row in np.flatnonzero(usable)}, []
-    for reason, mask in unused.items():
-        if pairs := {keys[row] for row in np.flatnonzero(mask)} - counted:
-            notes.append(f" Left out {len(pairs):,} that {reason}.")
-            counted |= pairs
-    ratings = np.where(usable, [grade for _, _, grade in given], -1)[:, None]
-    firsts, *merged = merge_ratings(keys, ratings, len(labelled.scale))
-    added = labelled_table(queries, titles, splits, firsts, *merged)
-    fields = [queue.rows[FIELDS][row].as_py() if FIELDS in queue.rows.column_names else "" for queue, row, _ in given]
-    added = with_fields(added, {TITLE_FIELDS: fields}, firsts) if any(fields) else added
-    for field in (name.removeprefix(PREFIX) for name in labelled.table.column_names if name.startswith(PREFIX + JUDGE)):
-        cells = {each.queue.name: _judge_cells(each.queue, field) for each in queues}
-        added = with_fields(added, {field: [cells[queue.name][row] for queue, row, _ in given]}, firsts)
-    say(f"Added {len(added):,} pairs from review.{''.join(notes)}")
-    return replace(labelled, table=pa.concat_tables([labelled.table, added], promote_options="permissive"))
-
-
-def _judge_cells(queue: Queue, field: str) -> list[str]:
-    """A judge's cell for each row of a queue. They are all empty unless the judge graded every row.
-
-    A dear judge is often asked only about the hard pairs, and those alone would bias the calibration and the report.
-    """
-    # A file that was graded on the page keeps all its columns, under their own names.
-    for name in (PREFIX + field, PREFIX + fold(field.removeprefix(JUDGE))):
-        if name in queue.rows.column_names and all(cells := queue.rows[name].to_pylist()):
-            return cells
-    return [""] * len(queue.rows)
-
-
 def reviewed_queues(workdir: Workdir) -> Iterator[Queue]:
     """The queues whose grades have been taken back."""
     for path in sorted(workdir.reviewed.glob("*.parquet")):
@@ -189,9 +123,15 @@ def reviewed_queues(workdir: Workdir) -> Iterator[Queue]:
         yield queue
 
 
-def _graded_queues(workdir: Workdir, labelled: Labelled) -> Iterator[GradedQueue]:
+def graded_queues(workdir: Workdir, scale: Scale) -> list[GradedQueue]:
+    """The reviewed queues that are on this scale, with their grades."""
+    return [stored(workdir, queue) for queue in reviewed_queues(workdir) if queue.scale.same_as(scale)]
+
+
+def with_reviewed(labelled: Labelled, workdir: Workdir) -> Labelled:
+    """The labels with people's grades from review: new pairs are added, and then wrong labels are corrected."""
     for queue in reviewed_queues(workdir):
-        if queue.scale.same_as(labelled.scale):
-            yield stored(workdir, queue)
-        else:
+        if not queue.scale.same_as(labelled.scale):
             say(f"Left out {grades_path(workdir, queue)}, which is graded {queue.scale}.")
+    queues = graded_queues(workdir, labelled.scale)
+    return with_corrections(with_new_pairs(labelled, queues), queues)

@@ -8,7 +8,7 @@ import pyarrow as pa
 from autorel.console import say
 from autorel.data.pairs import TITLE_FIELDS, Pairs
 from autorel.errors import AutorelError
-from autorel.queues.label_picks import HeldGrades
+from autorel.queues.label_picks import graded_by_people
 from autorel.routing.informative import OpenQuery, most_informative_across
 from autorel.routing.similarity import QueryPairs
 from autorel.store.workdir import Workdir
@@ -22,7 +22,10 @@ TYPICAL_KERNEL = np.array([1.0, 0.3, 0.2, 1.9, 0.4, 0.8])
 
 def informative_rows(candidates: pa.Table, workdir: Workdir, size: int) -> pa.Table:
     """The best ``size`` of some rows of a ``Queue``, given people's grades among them and in the work directory."""
-    pairs, known = Pairs.stored(candidates, [TITLE_FIELDS]), _known_titles(workdir)
+    pairs, earlier = Pairs.stored(candidates, [TITLE_FIELDS]), graded_by_people(workdir)
+    known: dict[str, dict[str, str]] = defaultdict(dict)  # Short titles, by folded query and title.
+    for query, title, short_title in zip(earlier.queries, earlier.titles, earlier.short_titles, strict=True):
+        known[fold(query)][title] = short_title
     titles, by_person = pairs.short_titles, (candidates["grade"].to_numpy() >= 0) & ~candidates["by_model"].to_numpy()
     rows: dict[str, dict[str, int]] = defaultdict(dict)
     for row, (query, title) in enumerate(zip(map(fold, pairs.queries), pairs.titles, strict=True)):
@@ -30,29 +33,16 @@ def informative_rows(candidates: pa.Table, workdir: Workdir, size: int) -> pa.Ta
             known[query][title] = titles[row]
         elif title:
             rows[query].setdefault(title, row)
-    confidence, queries, places = candidates["confidence"].to_numpy(), [], []
+    confidence, queries, candidate_rows = candidates["confidence"].to_numpy(), [], []
     for query, found in rows.items():
-        places.append(own := np.array([row for title, row in found.items() if title not in known[query]], int))
+        candidate_rows.append(own := np.array([row for title, row in found.items() if title not in known[query]], int))
         graded = QueryPairs(query, list(known[query].values()))
         queries.append(OpenQuery(QueryPairs(query, titles).take(own), graded, confidence[own]))
     if not (picks := most_informative_across(_kernel(workdir), queries, size)):
         raise AutorelError("The input has no pair left to review: people have graded every one that has a title.")
     if np.isnan(confidence[~by_person]).all():
         say("The input has no confidences, so every pair counts as equally doubtful.")
-    return candidates.take(np.array([places[query][index] for query, index in picks], int))
-
-
-def _known_titles(workdir: Workdir) -> dict[str, dict[str, str]]:
-    """By folded query, the title and the short title of each pair that people have graded."""
-    known: dict[str, dict[str, str]] = defaultdict(dict)
-    if held := HeldGrades.read(workdir):
-        table = held.labelled.table
-        if "by_model" in table.column_names:
-            table = table.filter(~table["by_model"].fill_null(False).to_numpy())
-        pairs = Pairs.stored(table, [TITLE_FIELDS])
-        for query, title, short_title in zip(pairs.queries, pairs.titles, pairs.short_titles, strict=True):
-            known[fold(query)][title] = short_title
-    return known
+    return candidates.take(np.array([candidate_rows[query][index] for query, index in picks], int))
 
 
 def _kernel(workdir: Workdir) -> np.ndarray:

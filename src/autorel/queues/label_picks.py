@@ -3,7 +3,6 @@
 import json
 from dataclasses import dataclass
 from itertools import repeat
-from statistics import median_low
 
 import numpy as np
 import pyarrow as pa
@@ -15,10 +14,10 @@ from autorel.data.ratings import precedence
 from autorel.data.scores import Scores
 from autorel.errors import AutorelError
 from autorel.queues.agreement import widest_disputes
-from autorel.queues.corrections import Ratings, ratings_by_pair
-from autorel.queues.grade_store import reviewed_queues, stored
+from autorel.queues.grade_store import graded_queues, reviewed_queues
 from autorel.queues.picking import Row, queue_rows
 from autorel.queues.queues import FIELDS, Pick, Queue, QueueInfo, pair_keys
+from autorel.queues.reviewed_labels import Ratings, ratings_by_pair
 from autorel.routing.episodes import labelled_queries
 from autorel.routing.suspects import MIN_QUERIES, unseen_distributions
 from autorel.store import documents
@@ -28,24 +27,24 @@ KEPT = [*IDS, TITLE_FIELDS]
 
 
 @dataclass(frozen=True)
-class HeldGrades:
+class StoredLabels:
     """Every grade that a work directory holds. ``checked`` marks those that have had their second look."""
 
     labelled: Labelled
     checked: np.ndarray
 
     @classmethod
-    def read(cls, workdir: Workdir) -> "HeldGrades | None":
+    def read(cls, workdir: Workdir) -> "StoredLabels | None":
         """The labelled data and the reviewed grades, on the scale of the former. None if there are neither."""
-        queues, parts = list(reviewed_queues(workdir)), []
+        parts = []
         if workdir.labels.exists():
             parts.append(documents.load_table(workdir.labels))
             scale = Scale(tuple(json.loads(parts[0].schema.metadata[b"autorel"])["grades"]))
-        elif queues:
-            scale = workdir.cascade().scale if workdir.has_cascade() else queues[0].scale
+        elif queue := next(reviewed_queues(workdir), None):
+            scale = workdir.cascade().scale if workdir.has_cascade() else queue.scale
         else:
             return None
-        reviewed = ratings_by_pair(stored(workdir, queue) for queue in queues if queue.scale.same_as(scale))
+        reviewed = ratings_by_pair(graded_queues(workdir, scale))
         checked = {key for key, ratings in reviewed.items() if precedence(ratings.queue.info.pick)}
         parts = [part.filter(np.array([key not in checked for key in pair_keys(part)], bool)) for part in parts]
         parts.append(_as_labelled(list(reviewed.values()), len(scale)))
@@ -66,55 +65,65 @@ class HeldGrades:
         return queue_rows(list(rows))
 
 
+def graded_by_people(workdir: Workdir) -> Pairs:
+    """The pairs that people have graded, in the labelled data or in review."""
+    if not (stored := StoredLabels.read(workdir)):
+        return Pairs([], [])
+    table = stored.labelled.table
+    if "by_model" in table.column_names:
+        table = table.filter(~table["by_model"].fill_null(False).to_numpy())
+    return Pairs.stored(table, [TITLE_FIELDS])
+
+
 def _as_labelled(pairs: list[Ratings], grades: int) -> pa.Table:
     def column(name: str) -> list[str]:
-        return [queue.rows[name][row].as_py() if name in queue.rows.column_names else "" for queue, row, _ in pairs]
+        return [queue.cell(row, name) for queue, row, _ in pairs]
 
     votes = np.array([np.bincount(each.grades, minlength=grades) for each in pairs], int).reshape(-1, grades)
-    labels, rows = np.array([median_low(each.grades) for each in pairs], int), np.arange(len(pairs))
+    labels, rows = np.array([each.median for each in pairs], int), np.arange(len(pairs))
     table = labelled_table(column("query"), column("title"), np.zeros_like(rows), rows, labels, votes)
     return with_fields(table, {name: column(name) for name in IDS} | {TITLE_FIELDS: column(FIELDS)})
 
 
 def label_queue(workdir: Workdir, pick: Pick, size: int, seed: int) -> Queue:
     """A queue of ``suspect`` or ``disputed`` labels. Its ``grade`` is the present label, which raters do not see."""
-    if not (held := HeldGrades.read(workdir)):
+    if not (stored := StoredLabels.read(workdir)):
         raise AutorelError(f"{workdir.root} holds no labels. Fit on some first, or name another workdir=.")
-    if not len(order := _suspect_order(held, workdir, seed) if pick == "suspect" else _disputed_order(held)):
+    if not len(order := _suspect_order(stored, workdir, seed) if pick == "suspect" else _disputed_order(stored)):
         reason = "each has had its second look" if pick == "suspect" else "that takes several ratings with no majority"
         raise AutorelError(f"{workdir.root} has no {pick} label: {reason}.")
-    return Queue(QueueInfo(pick, list(held.labelled.scale.names), "", 0.0, ""), held.rows(order, size))
+    return Queue(QueueInfo.without_goal(pick, stored.labelled.scale), stored.rows(order, size))
 
 
-def _disputed_order(held: HeldGrades) -> np.ndarray:
+def _disputed_order(stored: StoredLabels) -> np.ndarray:
     """The rows on which raters differ and no grade has a majority, the widest disputes first."""
-    table = held.labelled.table
+    table = stored.labelled.table
     compared, agreeing = table["rater_pairs"].to_numpy(), table["agreeing_pairs"].to_numpy()
     differing = np.flatnonzero(agreeing < compared)
-    rows = differing[widest_disputes(held.labelled.targets(differing))]
+    rows = differing[widest_disputes(stored.labelled.targets(differing))]
     # Format 1 kept only these two counts. A majority of the raters would make at least this many agreeing pairs.
     majority = (1 + np.sqrt(1 + 8 * compared)) // 4 + 1
     return np.concatenate([rows, np.setdiff1d(np.flatnonzero(agreeing < majority * (majority - 1) / 2), rows)])
 
 
-def _suspect_order(held: HeldGrades, workdir: Workdir, seed: int) -> np.ndarray:
+def _suspect_order(stored: StoredLabels, workdir: Workdir, seed: int) -> np.ndarray:
     """The unchecked rows, the least likely label first. Labels that several raters all gave come last."""
-    table, grades = held.labelled.table, len(held.labelled.scale)
+    table, grades = stored.labelled.table, len(stored.labelled.scale)
     queries = labelled_queries(Scores(table, [], grades), None, min_pairs=1)
     if len(queries) < MIN_QUERIES:
         raise AutorelError(
             f"pick=suspect needs the labels of {MIN_QUERIES} queries or more, and {workdir.root} has {len(queries)}."
         )
-    predicted = unseen_distributions(queries, _held_out_scores(held, workdir), np.random.default_rng(seed))
+    predicted = unseen_distributions(queries, _held_out_scores(stored, workdir), np.random.default_rng(seed))
     compared = table["rater_pairs"].to_numpy()
     unanimous = (compared > 0) & (table["agreeing_pairs"].to_numpy() == compared)
     order = np.lexsort((predicted[np.arange(len(table)), table["label"].to_numpy()], unanimous))
-    return order[~held.checked[order]]
+    return order[~stored.checked[order]]
 
 
-def _held_out_scores(held: HeldGrades, workdir: Workdir) -> np.ndarray:
+def _held_out_scores(stored: StoredLabels, workdir: Workdir) -> np.ndarray:
     """The stages' (stages, rows, grades) probabilities for the pairs that they did not train on, and NaN elsewhere."""
-    table, scale = held.labelled.table, held.labelled.scale
+    table, scale = stored.labelled.table, stored.labelled.scale
     if workdir.has_cascade() and (cascade := workdir.cascade()).scale.same_as(scale):
         scores = workdir.held_out(cascade)
         if len(scores) and "title" in scores.table.column_names:

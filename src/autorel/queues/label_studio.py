@@ -7,15 +7,14 @@ from xml.sax.saxutils import quoteattr
 
 import msgspec
 
-from autorel.data.grades import Scale
 from autorel.errors import AutorelError
-from autorel.queues.queues import ID, LABEL, WITH_SUGGESTIONS, Queue
+from autorel.queues.queues import ID, LABEL, WITH_SUGGESTIONS, Queue, hotkeys
 from autorel.tables.formats.labelling import label_studio_responses
 from autorel.tables.text import as_text
 
 MAX_TASKS, MAX_BYTES = 250_000, 50_000_000
-DIGITS, LETTERS = "0123456789", "qwetasdfgzxcvbyiopjklnm"
-"""The keys that Label Studio itself gives to choices. It keeps some other letters for its own commands."""
+LETTERS = "qwetasdfgzxcvbyiopjklnm"
+"""The letters that Label Studio itself gives to choices. It keeps some other letters for its own commands."""
 
 
 def tasks(queue: Queue) -> bytes:
@@ -31,21 +30,11 @@ def tasks(queue: Queue) -> bytes:
     return content
 
 
-def hotkeys(scale: Scale) -> list[str]:
-    """Label Studio counts its keys from 1, so on a scale from 0 the key 1 would give the grade 0.
-
-    Here a grade from 0 to 9 has its own digit, and any other number a letter. Named grades count from 1.
-    """
-    if not scale.numbers:
-        return []
-    letters = iter(LETTERS)
-    return [digit if (digit := f"{number:g}") in set(DIGITS) else next(letters, "") for number in scale.numbers]
-
-
 def labelling_config(queue: Queue) -> bytes:
+    """Label Studio counts its keys from 1, which would mislead on a scale from 0. So numbers get their own keys."""
     choices = [
         f"    <Choice value={quoteattr(name)}" + (f' hotkey="{key}"/>' if key else "/>")
-        for name, key in zip_longest(queue.info.grades, hotkeys(queue.scale))
+        for name, key in zip_longest(queue.info.grades, hotkeys(queue.scale.numbers or [], LETTERS))
     ]
     lines = [
         "<View>",

@@ -1,10 +1,10 @@
 """Choosing a queue's rows in one pass, in memory that does not grow with the input.
 
-What is sampled, the unit, is a pair, a row or a query. Each draws a priority, and the lowest ``size`` are kept.
+The sampling unit is a pair, a row or a query. Each unit draws a priority, and the lowest ``size`` are kept.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,7 +14,6 @@ import pyarrow as pa
 from autorel.console import progress
 from autorel.data.grades import Scale
 from autorel.data.pairs import IDS, TITLE_FIELDS, Pairs, with_fields
-from autorel.data.splits import TRAIN, assign_splits
 from autorel.errors import AutorelError
 from autorel.queues.queues import FIELDS, Pick
 from autorel.store.workdir import HUMAN
@@ -46,15 +45,22 @@ Drawn = tuple[float, object, Row]
 
 @dataclass
 class Picker:
-    """``judged`` holds the keys of pairs that people have graded, and ``trained`` the hashes of training queries.
+    """Draws ``size`` pairs, or for the picks in ``WHOLE_QUERIES`` that many queries.
 
-    ``splits`` has the split of each labelled query. ``named`` has the roles whose column the command named, which
-    never fall back on the usual name. ``checked`` is false if the cascade's grades have no confidence yet.
-    ``choose`` sets ``graded_`` if the input has a model's grades to pick by. ``judges`` names the fields of the work
-    directory's judges, whose cells the queue keeps for the next fit. ``pooled`` is true if the labels are
-    cross-validated, so that every query trains.
-
-    For ``informative`` it draws ``size`` whole queries, which are the candidates.
+    Attributes
+    ----------
+    named
+        The roles whose column the command named. They never fall back on the usual name.
+    judges
+        The fields of the work directory's judges, whose cells the queue keeps for the next fit.
+    judged
+        The keys of the pairs that people have graded.
+    usable
+        Gives a mask of the queries that may be picked.
+    checked
+        False if the cascade's grades have no confidence yet.
+    graded_
+        Set by `choose` if the input has a model's grades to pick by.
     """
 
     pick: Pick
@@ -63,29 +69,27 @@ class Picker:
     scale: Scale
     columns: Columns
     named: Collection[str] = ()
-    judged: Collection[bytes] = frozenset()
-    trained: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
-    splits: Mapping[str, str] = field(default_factory=dict)
-    checked: bool = True
-    pooled: bool = False
     judges: Sequence[str] = ()
+    judged: Collection[bytes] = frozenset()
+    usable: Callable[[list[str]], np.ndarray] | None = None
+    checked: bool = True
     graded_: bool = field(default=False, init=False)
 
     def choose(self, files: Sequence[File], encoding: str) -> pa.Table:
         """The rows of a ``Queue``: the least confident first, or in random order."""
         # compare writes the usual column names, whatever the labelled data's are.
         needs = [self.columns.either("query", "query_id"), self.columns.either("title", "product_id")]
-        rng, bar, read = np.random.default_rng(self.seed), np.inf, 0
+        rng, cutoff, read = np.random.default_rng(self.seed), np.inf, 0
         kept: dict[object, tuple[float, dict[Row, None]]] = {}
         with progress("Reading", None) as update:
             for file in files:
                 for batch in read_batches(file, needs, encoding):
-                    for priority, unit, row in self._drawn(batch, file.name, read, rng, bar):
+                    for priority, unit, row in self._drawn(batch, file.name, read, rng, cutoff):
                         rows = kept.setdefault(unit, (priority, {}))[1]
                         if self.pick in WHOLE_QUERIES or not rows:
                             rows[row] = None
                     kept = dict(sorted(kept.items(), key=lambda item: item[1][0])[: self.size])
-                    bar = max(priority for priority, _ in kept.values()) if len(kept) == self.size else np.inf
+                    cutoff = max(priority for priority, _ in kept.values()) if len(kept) == self.size else np.inf
                     update(read := read + len(batch), "rows")
         if not kept:
             raise AutorelError(f"{', '.join(file.name for file in files[:3])} has no {WANTED[self.pick]} to review.")
@@ -93,7 +97,10 @@ class Picker:
         shuffled = [sorted(rows, key=lambda row: pair_key(row.query, row.title)) for _, rows in kept.values()]
         return queue_rows([row for rows in shuffled for row in rows], self.judges)
 
-    def _drawn(self, batch: pa.Table, source: str, first: int, rng: np.random.Generator, bar: float) -> Iterator[Drawn]:
+    def _drawn(
+        self, batch: pa.Table, source: str, first: int, rng: np.random.Generator, cutoff: float
+    ) -> Iterator[Drawn]:
+        """The batch's rows that may be picked, and whose priority is low enough. ``first`` counts the earlier rows."""
         columns, stated = self._columns(batch, source), find_column(batch, "confidence")
         graded = find_column(batch, "grade") is not None and (self.checked or self.pick != "uncertain")
         if graded and stated is None and self.pick == "uncertain":
@@ -103,14 +110,14 @@ class Picker:
         confidences = blank if stated is None else to_numbers(stated, f"{source}, column confidence")
         if self.pick in WHOLE_QUERIES:
             hashes = query_hashes(columns.text(batch, "query") or [])
-            priorities = np.where(np.isin(hashes, self.trained), np.nan, self._scrambled(hashes))
+            priorities = self._scrambled(hashes)
         elif self.pick == "random":
             priorities = rng.random(len(batch))
         else:  # A pair that no stage could grade needs a person most.
             priorities = np.nan_to_num(confidences, nan=-1) + TIE_BREAK * rng.random(len(batch))
-        taken = np.flatnonzero(priorities <= bar)
-        if self.pick == "uncertain" and graded and not self.pooled:
-            taken = taken[self._would_train(columns.text(batch.take(taken), "query") or [])]
+        taken = np.flatnonzero(priorities <= cutoff)
+        if self.usable and len(taken) and (graded or self.pick != "uncertain"):  # Ungraded pairs are a fair sample.
+            taken = taken[self.usable(columns.text(batch.take(taken), "query") or [])]
         rows = self._rows(batch.take(taken), columns, confidences[taken], source)
         for index, row in zip(taken.tolist(), rows, strict=True):
             pair = pair_key(row.query, row.title) if row.query and row.title else None
@@ -133,13 +140,6 @@ class Picker:
                     f"or, if compare wrote the file, give compare {key}=FILE."
                 )
         return columns
-
-    def _would_train(self, queries: list[str]) -> np.ndarray:
-        """A mask of the queries whose grades the next fit would train on. Hard pairs of the others go unused."""
-        if not queries:
-            return np.zeros(0, bool)
-        stated = [*self.splits.values(), *[""] * len(queries)]
-        return assign_splits([*self.splits, *queries], stated, carve=False)[len(self.splits) :] == TRAIN
 
     def _scrambled(self, hashes: np.ndarray) -> np.ndarray:
         """A draw for each query that is the same in every batch, and independent of the query's split."""
@@ -169,7 +169,7 @@ WANTED = {
 
 
 def queue_rows(rows: list[Row], judges: Sequence[str] = ()) -> pa.Table:
-    """A row that was drawn twice is asked about once, and counts twice."""
+    """The ``rows`` of a `Queue`. A row that was drawn twice is asked about once, and has the weight 2."""
     weights = Counter(rows)
     kinds = [*[pa.string()] * 4, pa.int64(), pa.float64(), pa.bool_(), pa.string()]
     *values, cells = zip(*weights, strict=True)

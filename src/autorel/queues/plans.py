@@ -26,7 +26,7 @@ def has_plan(workdir: Workdir, fingerprint: str) -> bool:
 
 
 def save_plan(workdir: Workdir, plan: pa.Table, fingerprint: str) -> str:
-    """Returns its name, which starts with the ``fingerprint`` of the rankings that it is for."""
+    """Store a plan and return its name, which starts with the ``fingerprint`` of the rankings that it is for."""
     name = f"{fingerprint}-{_digest(plan)}"
     write_table(plan, plan_path(workdir, name))
     return name
@@ -44,7 +44,7 @@ def _digest(plan: pa.Table) -> str:
 
 
 def plan_rows(origins: Iterable[tuple[Queue, int]]) -> dict[str, list[int]]:
-    """For each plan, its rows that some rows of queues stand for."""
+    """Trace some rows of queues back to their plans: the plan's rows, by its name."""
     found: dict[str, list[int]] = {}
     for queue, row in origins:
         if queue.info.plan:
@@ -53,7 +53,7 @@ def plan_rows(origins: Iterable[tuple[Queue, int]]) -> dict[str, list[int]]:
 
 
 def queue_of(plan: pa.Table, info: QueueInfo, rows: np.ndarray, chances: np.ndarray) -> Queue:
-    """``chances`` has each row's chance of being drawn, in this round or an earlier one."""
+    """A queue of some ``rows`` of a plan. ``chances`` has each one's chance of being drawn in any round so far."""
     table, count = plan.select([name for name in (*TEXTS, FIELDS) if name in plan.column_names]).take(rows), len(rows)
     columns = {"grade": [-1] * count, "by_model": [False] * count, "weight": [1] * count}
     for name, values in (columns | {PLAN_ROW: rows, "chance": chances}).items():

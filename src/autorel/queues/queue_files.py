@@ -27,8 +27,13 @@ def require_new(output: str) -> None:
     check_writable(output)
 
 
-def write_queue(queue: Queue, output: str, guard: bool = True) -> int:
-    """Returns how many cells were guarded against running in a spreadsheet."""
+def blank_table(queue: Queue) -> pa.Table:
+    """The queue's ids and text, with an empty column for people's grades."""
+    return queue.texts.append_column(LABEL, pa.nulls(len(queue.rows), pa.string()))
+
+
+def write_queue(queue: Queue, output: str, guard: bool) -> None:
+    """With ``guard``, text in a CSV or TSV file cannot run as a formula in a spreadsheet."""
     require_new(output)
     if config := config_of(output):
         labelling, file = studio.labelling_config(queue), File.at(config)
@@ -37,9 +42,9 @@ def write_queue(queue: Queue, output: str, guard: bool = True) -> int:
         for name, content in ((output, studio.tasks(queue)), (config, labelling)):
             with creating(name) as stream:
                 stream.write(content)
-        return 0
-    table = queue.texts.append_column(LABEL, pa.nulls(len(queue.rows), pa.string()))
+        return
+    table = blank_table(queue)
     if queue.info.pick in WITH_SUGGESTIONS:
         table = table.append_column("grade", queue.scale.decode(queue.rows["grade"].to_numpy()))
         table = table.append_column("confidence", pc.round(queue.rows["confidence"], 3))
-    return write_table(table, output, guard=guard, bom=True)
+    write_table(table, output, guard=guard, bom=True)

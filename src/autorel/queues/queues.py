@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import Final, Literal
@@ -20,13 +21,14 @@ from autorel.tables.text import clean, fold, pair_key
 from autorel.tables.writing import write_table
 
 ID, LABEL = "review_id", "label"
-ID_FORM = re.compile(r"(r[0-9a-f]{10})-[0-9]+")
-"""It opens with a letter, so that no spreadsheet takes it for a number or a date."""
+ID_FORM = re.compile(r"(r[0-9a-f]{10})-([0-9]{1,9})")
+"""A queue's name and a row's number. It opens with a letter, so that no spreadsheet takes it for a number or a date."""
 TEXTS = ("query_id", "product_id", "query", "title")
 FIELDS = PREFIX + TITLE_FIELDS
 """Where several columns make up a title, a queue keeps them apart in this column too, for the next fit."""
 
 Pick = Literal["uncertain", "informative", "suspect", "disputed", "random", "queries", "decisive"]
+StoredPick = Pick | Literal["unjudged", "adaptive"]
 UNJUDGED: Final = "unjudged"
 """The stored pick when no model had graded the input, so that the pairs are a random sample and not the hardest."""
 ADAPTIVE: Final = "adaptive"
@@ -41,17 +43,24 @@ class QueueInfo(msgspec.Struct, omit_defaults=True):
     A queue of decisive pairs names its ``plan``. Defaults are not written, since a queue's name is a hash of this.
     """
 
-    pick: Pick | Literal["unjudged", "adaptive"]
+    pick: StoredPick
     grades: list[str]
     cascade: str
     goal: float
     basis: str
     plan: str = ""
 
+    @classmethod
+    def without_goal(cls, pick: StoredPick, scale: Scale, plan: str = "") -> "QueueInfo":
+        """For a queue that tests no cascade."""
+        return cls(pick, list(scale.names), cascade="", goal=0.0, basis="", plan=plan)
+
 
 @dataclass(frozen=True)
 class Queue:
-    """``rows`` has the ``TEXTS`` that the input had, ``grade`` (an index on the scale, or -1), ``confidence``,
+    """Pairs for people to grade.
+
+    ``rows`` has the ``TEXTS`` that the input had, ``grade`` (an index on the scale, or -1), ``confidence``,
     ``by_model``, and ``weight`` (how many of the picked rows were this one). Judges' cells are stored as fields.
     """
 
@@ -76,9 +85,19 @@ class Queue:
         names = [name for name in TEXTS if name in self.rows.column_names]
         return self.rows.select(names).add_column(0, ID, pa.array(self.ids))
 
+    def cell(self, row: int, column: str) -> str:
+        """A row's text in a column, or ``""`` if the queue has no such column."""
+        return self.rows[column][row].as_py() if column in self.rows.column_names else ""
+
     def save(self, workdir: Workdir) -> None:
         table = self.rows.replace_schema_metadata({"autorel": msgspec.json.encode(self.info)})
         write_table(table, workdir.queues / f"{self.name}.parquet")
+
+
+def hotkeys(numbers: Iterable[float], letters: str) -> list[str]:
+    """A key for each grade's number: its own digit from 0 to 9, or else the next of the ``letters`` while they last."""
+    spare = iter(letters)
+    return [f"{number:g}" if number in range(10) else next(spare, "") for number in numbers]
 
 
 def pair_keys(table: pa.Table) -> list[bytes]:
@@ -111,7 +130,7 @@ class QueueIndex:
         match = ID_FORM.fullmatch(fold(id))
         if not match:
             return None
-        queue, row = self._load(match[1]), int(match[0].partition("-")[2]) - 1
+        queue, row = self._load(match[1]), int(match[2]) - 1
         return (queue, row) if queue and 0 <= row < len(queue.rows) else None
 
     def require(self, id: str, source: str) -> tuple[Queue, int]:
@@ -137,7 +156,7 @@ def refuse_slipped_ids(table: pa.Table, index: QueueIndex, source: str) -> None:
             queue, row = origin
             if queue.name not in known:
                 known[queue.name] = set(queue.rows["title"].to_pylist())
-            if title in known[queue.name] and title.casefold() != queue.rows["title"][row].as_py().casefold():
+            if title in known[queue.name] and title.casefold() != queue.cell(row, "title").casefold():
                 raise AutorelError(
                     f"{source}: the {ID} {id} stands beside another row's title, so some columns were sorted "
                     "without the rest. Undo the sort, and sort whole rows."
@@ -145,15 +164,15 @@ def refuse_slipped_ids(table: pa.Table, index: QueueIndex, source: str) -> None:
 
 
 def restored(table: pa.Table, workdir: Workdir, source: str) -> pa.Table:
-    """A filled queue with its ids and text as they were before any spreadsheet. Other tables stay as they are."""
+    """Undo what a spreadsheet did to the ids and text of a filled queue. Other tables stay as they are."""
     ids, index = find_column(table, ID), QueueIndex(workdir)
     refuse_slipped_ids(table, index, source)
-    origins = [] if ids is None else [index.find(id) for id in texts(ids)]
+    origins = [] if ids is None else [index.find(id) or (None, 0) for id in texts(ids)]
     for column, name in enumerate(map(fold, table.column_names)):
-        if name in TEXTS and any(origins):
+        if name in TEXTS and any(queue for queue, _ in origins):
             values = [
-                origin[0].rows[name][origin[1]].as_py() if origin and name in origin[0].rows.column_names else own
-                for origin, own in zip(origins, texts(table.column(column)), strict=True)
+                queue.cell(row, name) if queue and name in queue.rows.column_names else own
+                for (queue, row), own in zip(origins, texts(table.column(column)), strict=True)
             ]
             table = table.set_column(column, name, pa.array(values, pa.string()))
     return table

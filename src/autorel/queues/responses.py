@@ -24,9 +24,9 @@ from autorel.tables.records import json_records
 
 @dataclass
 class Response:
-    """One rater's grades for a queue: ``grades`` has indices on the scale by row, from a file in ``folder``.
+    """One rater's grades for a queue. ``grades`` has indices on the scale, by row.
 
-    The folder is empty unless the rater is named after the file.
+    If the rater is named after their file, ``folder`` is where that file was.
     """
 
     rater: str
@@ -60,14 +60,17 @@ class GradedQueue:
 def read_responses(
     files: Sequence[File], workdir: Workdir, ignore: Sequence[str], encoding: str, rater: str | None = None
 ) -> list[GradedQueue]:
-    """The rater is ``rater`` if given, or else Label Studio's user, or else the file's name.
+    """The grades in filled queues. Their rater is ``rater``, or else Label Studio's user, or else the file's name.
 
     A file of grades that the work directory has stored gives its queue with no responses, so that none counts twice.
     """
     index, ignored = QueueIndex(workdir), {parse_label(label) for label in ignore}
     found: dict[str, GradedQueue] = {}
-    distinct = {file.digest(): file for file in reversed(files)}  # A copy of a file counts once, under its first name.
-    for file in reversed(distinct.values()):
+    by_digest: dict[str, File] = {}
+    for file in files:
+        if (first := by_digest.setdefault(file.digest(), file)) is not file:
+            say(f"Left out {file.name}, a copy of {first.name}. If it is another rater's, take it back by itself.")
+            continue
         is_stored = file.local and file.local.resolve().parent == workdir.reviewed.resolve()
         if is_stored and file.format == "parquet" and (own := load_queue(workdir, file.plain_name.stem)):
             found.setdefault(own.name, GradedQueue(own))

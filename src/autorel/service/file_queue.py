@@ -68,5 +68,4 @@ def file_queue(
     own = {fold(name) for each in sources for role in vars(each.columns) for name in each.columns.names(role)}
     own |= {fold(name) for name in (order.score, order.rank) if name}
     columns |= {PREFIX + name: cells for name, cells in cells_at(sources, found).items() if name not in own}
-    info = QueueInfo(ADAPTIVE if adaptive else UNJUDGED, list(scale.names), cascade="", goal=0.0, basis="")
-    return Queue(info, pa.table(columns))
+    return Queue(QueueInfo.without_goal(ADAPTIVE if adaptive else UNJUDGED, scale), pa.table(columns))
