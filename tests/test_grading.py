@@ -213,3 +213,26 @@ def test_idle_and_wrong_keys_are_refused(refusal, workdir):
     assert "'colour'" in refusal(*shared, "input=pairs.csv", "show=[colour]")
     assert "rubric=none.txt" in refusal(*shared, "rubric=none.txt")
     assert not (workdir / "queues").exists()
+
+
+def test_a_higher_settle_opens_settled_queries_again(serve, workdir):
+    client = serve(workdir, input=new_rows(2), settle=0, overlap=0)
+    assert len(Rater(client, "ann").finish()) == 4
+    client.stop()
+    assert len(Rater(serve(workdir, input=new_rows(2), settle=1, overlap=0), "ann").finish()) == 8
+
+
+def test_a_queue_that_is_graded_in_full_is_never_called_settled(serve, workdir):
+    rows = demo_rows(400)[:60].assign(title=lambda rows: rows["title"] + " new")
+    autorel.review(autorel.annotate(rows, workdir=workdir), workdir=workdir, output="hard.csv")
+    query = Rater(serve(workdir, settle=0), "ann").open()
+    assert query["next"] is not None and query["accuracy"] is not None and not query["settled"]
+
+
+@pytest.mark.parametrize(
+    "grades, keys",
+    [([1, 2, 3], "123"), ([-1, 0, 1], "a01"), ([0, 0.5, 1], "0a1"), (range(11), "0123456789a"), (["no", "yes"], "01")],
+)
+def test_a_digit_never_gives_another_number(serve, grades, keys):
+    client = serve("fresh", input=new_rows(1), grades=list(grades))
+    assert client.get(f"/queues/{Rater(client, 'ann').queue}").json()["keys"] == list(keys)

@@ -98,6 +98,8 @@ def test_the_keyboard_grades_skips_undoes_and_settles_a_dispute(visit, serve, wo
     page = visit(url, "ann")
     first = asked(page)
     assert page.inner_text("details p") == "Be strict." and page.locator(".suggested").count() == 5
+    press(page, "r")
+    assert not page.is_visible("details p")
     press(page, "s")
     assert asked(page) != first
     page.reload()
@@ -121,8 +123,15 @@ def test_the_keyboard_grades_skips_undoes_and_settles_a_dispute(visit, serve, wo
     page.click("text=Disputes (1)")
     page.wait_for_selector(f"{IDLE} .dispute")
     assert page.locator(".votes .chip").all_inner_texts() == [f"ann: {GRADES[3]}", f"bob: {GRADES[0]}"]
+    grades = stored(workdir)
+    press(page, "u")  # The last grade was not given here, so it must not vanish unseen.
+    assert stored(workdir).equals(grades)
     press(page, "0")
     assert "No pair is in dispute" in page.inner_text("main")
+    press(page, "u", ".dispute")
+    press(page, "q", "a.card")
+    page.goto(f"{url}/#gone")
+    assert "no such queue" in page.inner_text(f"{IDLE} .notice") and page.is_visible("a.card")
 
 
 def test_on_a_phone_text_stays_text_and_images_load_only_if_asked_for(visit, serve, workdir):

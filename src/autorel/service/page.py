@@ -17,8 +17,8 @@ from autorel.inference.known_files import KnownFiles
 from autorel.queues.agreement import agreement, disputes
 from autorel.queues.audit import findings
 from autorel.queues.grade_store import grades_path
-from autorel.queues.queues import Queue, load_queue
-from autorel.scoring.prompted.prompt import Prompt, default_rubric
+from autorel.queues.queues import Queue, hotkeys, load_queue
+from autorel.scoring.prompted.prompt import default_rubric
 from autorel.service.bodies import invalid, read_body, reply
 from autorel.service.details import Details
 from autorel.service.model import ServedModel
@@ -29,18 +29,20 @@ from autorel.stages.prompted import RUBRIC
 STATIC = Path(__file__).with_name("static")
 FILES = {"/": "index.html", "/page.js": "page.js", "/page.css": "page.css"}
 MAX_DISPUTES = 200
+LETTERS = "abcefghilmnoptvwxyz"
+"""The keys of grades that are no digit. The page uses the other letters for its commands."""
 Rater = Annotated[str, Meta(max_length=60, pattern=r"\S")]
 Index = Annotated[int, Meta(ge=0)]
 
 
-class Opening(Struct):
+class OpenRequest(Struct):
     """Asks for a ``group`` of rows, or without one for the rater's next."""
 
     rater: Rater
     group: Index | None = None
 
 
-class Marking(Struct):
+class MarkRequest(Struct):
     rater: Rater
     row: Index
     mark: Mark
@@ -65,8 +67,8 @@ class GradingPage:
             if name not in self._open:
                 if not name.isalnum() or len(name) > 40 or (queue := load_queue(workdir, name)) is None:
                     raise HTTPException(404, "The work directory has no such queue.")
-                worklist = Worklist(workdir, queue, self.overlap, lambda: self._known(queue))
-                self._open[name] = QueryViews(worklist, self.model, self.details, self.settle)
+                worklist = Worklist(workdir, queue, self.overlap, self.settle, lambda: self._known(queue))
+                self._open[name] = QueryViews(worklist, self.model, self.details)
             return self._open[name]
 
     def _known(self, queue: Queue) -> Known:
@@ -97,7 +99,7 @@ class GradingPage:
             try:
                 queues.append(self._summary(self._queue(path.stem).worklist) | {"made": path.stat().st_mtime})
             except (AutorelError, HTTPException) as error:
-                queues.append({"name": path.stem, "fault": str(error)})
+                queues.append({"name": path.stem, "error": str(error)})
         return {"queues": queues, "reports": self.reports()}
 
     def _summary(self, worklist: Worklist) -> dict[str, Any]:
@@ -116,17 +118,20 @@ class GradingPage:
     def about(self, name: str) -> dict[str, Any]:
         """What does not change while people grade a queue."""
         queue = self._queue(name).worklist.queue
-        keys = Prompt("", queue.scale, 0).symbols
+        keys = hotkeys(queue.scale.numbers or range(len(queue.scale)), LETTERS)
         file = str(grades_path(self.model.workdir, queue))
         return {"grades": queue.info.grades, "keys": keys, "rubric": self._rubric(queue), "file": file}
 
-    def open(self, name: str, opening: Opening) -> dict[str, Any]:
-        views, group = self._queue(name), opening.group
-        with (worklist := views.worklist).lock:
-            rater = worklist.rater(opening.rater)
-            if group is not None and group > worklist.groups.max():
+    def open(self, name: str, request: OpenRequest) -> dict[str, Any]:
+        views, group = self._queue(name), request.group
+        worklist = views.worklist
+        with worklist.lock:
+            rater = worklist.rater(request.rater)
+            if group is None:
+                group = worklist.next_group(rater)
+            elif group > worklist.groups.max():
                 raise invalid("The queue has no such query.")
-            worklist.claim(rater, group := worklist.next_group(rater) if group is None else group)
+            worklist.claim(rater, group)
         query = None if group is None else views.view(rater, group)
         return self._summary(worklist) | {"query": query, "findings": [] if query else self._findings(worklist)}
 
@@ -138,28 +143,24 @@ class GradingPage:
             return []
         return findings(graded, served.fingerprint if served else None)
 
-    def mark(self, name: str, marking: Marking) -> dict[str, Any]:
-        with (worklist := self._queue(name).worklist).lock:
-            if marking.row >= len(worklist.titles):
+    def mark(self, name: str, request: MarkRequest) -> dict[str, Any]:
+        worklist = self._queue(name).worklist
+        with worklist.lock:
+            if request.row >= len(worklist.titles):
                 raise invalid("The queue has no such row.")
-            if isinstance(marking.mark, int) and not 0 <= marking.mark < len(worklist.queue.scale):
+            if isinstance(request.mark, int) and not 0 <= request.mark < len(worklist.queue.scale):
                 raise invalid("The scale has no such grade.")
-            worklist.mark(worklist.rater(marking.rater), marking.row, marking.mark)
-        return self.open(name, Opening(marking.rater, int(worklist.groups[marking.row])))
+            worklist.mark(worklist.rater(request.rater), request.row, request.mark)
+        return self.open(name, OpenRequest(request.rater, int(worklist.groups[request.row])))
 
     def disputes(self, name: str) -> dict[str, Any]:
-        with (worklist := (views := self._queue(name)).worklist).lock:
+        views = self._queue(name)
+        worklist, listed = views.worklist, []
+        with worklist.lock:
             graded = worklist.graded
-        listed = [
-            {
-                "query": worklist.queries[product.row],
-                "product": product,
-                "grades": {
-                    each.rater: each.grades[product.row] for each in graded.responses if product.row in each.grades
-                },
-            }
-            for product in views.products(np.array(disputes(graded)[:MAX_DISPUTES], int))
-        ]
+        for product in views.products(np.array(disputes(graded)[:MAX_DISPUTES], int)):
+            grades = {each.rater: each.grades[product.row] for each in graded.responses if product.row in each.grades}
+            listed.append({"query": worklist.queries[product.row], "product": product, "grades": grades})
         return self._summary(worklist) | {"listed": listed}
 
 
@@ -195,10 +196,10 @@ def page_routes(page: GradingPage) -> APIRouter:
 
     @router.post("/queues/{name}/open")
     async def opened(name: str, request: Request) -> Response:
-        return reply(await run_in_threadpool(page.open, name, await read_body(request, Opening)))
+        return reply(await run_in_threadpool(page.open, name, await read_body(request, OpenRequest)))
 
     @router.post("/queues/{name}/mark")
     async def marked(name: str, request: Request) -> Response:
-        return reply(await run_in_threadpool(page.mark, name, await read_body(request, Marking)))
+        return reply(await run_in_threadpool(page.mark, name, await read_body(request, MarkRequest)))
 
     return router

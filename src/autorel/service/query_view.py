@@ -18,7 +18,10 @@ from autorel.tables.text import fold
 
 
 class Product(msgspec.Struct, omit_defaults=True):
-    """``mark`` is this rater's own, ``known`` other people's grade, and ``suggestion`` the model's."""
+    """``mark`` is this rater's own, ``known`` other people's grade, and ``suggestion`` the model's.
+
+    A ``confidence`` of NaN, from a cascade that nobody has checked, is sent as null.
+    """
 
     row: int
     title: str
@@ -44,10 +47,10 @@ class QueryView(msgspec.Struct):
 
 
 class QueryViews:
-    """Makes the views of one queue's queries. ``settle`` is the accuracy at which a query needs no more grades."""
+    """Makes the views of one queue's queries."""
 
-    def __init__(self, worklist: Worklist, model: ServedModel, details: Details, settle: float) -> None:
-        self.worklist, self._model, self._details, self._settle = worklist, model, details, settle
+    def __init__(self, worklist: Worklist, model: ServedModel, details: Details) -> None:
+        self.worklist, self._model, self._details = worklist, model, details
         self._table = details.table(worklist.queue)
         read = model.served.columns_read if model.served else ()
         self._shown = details.shown(self._table, worklist.queue.scale, read)
@@ -67,7 +70,7 @@ class QueryViews:
         rows = worklist.rows(group)
         products = self.products(rows)
         with worklist.lock:
-            own, skipped = worklist.grades_of(rater), worklist.notes.skipped.get(rater, ())
+            own, skipped = worklist.grades_of(rater), worklist.state.skipped.get(rater, ())
             first, second = (rows[mask[rows]].tolist() for mask in worklist.tasks(rater))
         for product in products:
             product.mark = "skip" if product.row in skipped else None
@@ -90,22 +93,21 @@ class QueryViews:
         return earlier.plus(Known.of(pairs.take(indices), grades, len(self.worklist.queue.scale)))
 
     def _suggest(self, view: QueryView, rows: np.ndarray, served: Served) -> None:
+        """Add the suggestions to a view, note whether its query is settled, and choose the product to ask about."""
         worklist, labeller = self.worklist, served.labeller
         pairs = self._details.pairs(worklist.queue, self._table, rows, served.fields)
         known = self._known(rows, pairs)
         answers: pa.Table = self._model.batcher.submit(labeller, pairs, known).result()
         confidence, by_people = answers["confidence"].to_numpy(), known.grades(pairs) >= 0
-        for product, grade, sure, human in zip(
-            view.products, answers["grade"].to_pylist(), confidence.tolist(), by_people, strict=True
-        ):
-            if human:
+        for index, (product, grade) in enumerate(zip(view.products, answers["grade"].to_pylist(), strict=True)):
+            if by_people[index]:
                 product.known = grade
             elif grade >= 0:
-                product.suggestion, product.confidence = grade, None if np.isnan(sure) else round(sure, 3)
+                product.suggestion, product.confidence = grade, round(float(confidence[index]), 3)
         titles = [each.short_title for each in known.queries.get(fold(view.text), QueryGrades()).grades.values()]
         if labeller.cascade.checked and not by_people.all():
             view.accuracy = expected_accuracy(confidence[~by_people])
-            view.settled = is_settled(confidence[~by_people], len(titles), self._settle)
+            view.settled = worklist.adaptive and is_settled(confidence[~by_people], len(titles), worklist.state.settle)
         with worklist.lock:
             worklist.set_settled(view.group, view.settled)
             wanted = worklist.tasks().first[rows] & [product.mark is None for product in view.products]

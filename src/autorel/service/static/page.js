@@ -19,7 +19,6 @@ let rater = localStorage.rater;
 let queue; // The open queue's name, grades, keys and rubric.
 let shortcuts = {}; // What each key does on the present screen.
 let busy = false; // While this is set keys do nothing, so no grade lands on a product that was not yet on screen.
-let typed = ""; // The digits so far, on a scale whose keys have several.
 
 function element(tag, attributes, ...children) {
   const [name, ...classes] = tag.split(".");
@@ -57,7 +56,10 @@ async function call(path, body) {
       content = { detail: "The server does not answer." };
       response = undefined;
     }
-    if (response?.ok) return content;
+    if (response?.ok) {
+      if (status.className) report("");
+      return content;
+    }
     if (response && response.status < 429) throw new Error(content.detail);
     report(`${body && "mark" in body ? "Not saved yet. " : ""}${content.detail} Trying again…`, true);
     await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
@@ -81,14 +83,13 @@ async function act(action) {
 }
 
 function show(keys, ...content) {
-  shortcuts = keys;
-  typed = "";
+  shortcuts = { q: () => (location.hash = ""), ...keys };
   main.replaceChildren(...content);
 }
 
 function button(key, label, action, attributes = {}, classes = "") {
   const onclick = () => act(action);
-  return element(`button${classes}`, { onclick, disabled: !action, ...attributes }, element("kbd", {}, key), label);
+  return element(`button${classes}`, { onclick, disabled: !action, ...attributes }, key && element("kbd", {}, key.toUpperCase()), label);
 }
 
 function navigation(...links) {
@@ -125,10 +126,10 @@ function askName() {
   input.focus();
 }
 
-async function showHome() {
+async function showHome(notice) {
   const { queues, reports } = await call("queues");
   const card = (each) => {
-    if (each.fault) return element("p.notice", {}, each.fault);
+    if (each.error) return element("p.notice", {}, each.error);
     const raters = Object.entries(each.raters).map(([name, grades]) => `${name}: ${count(grades, "grade")}`);
     const facts = [new Date(each.made * 1000).toLocaleDateString(), each.name, ...raters];
     return element("a.card", { href: `#${each.name}` },
@@ -137,6 +138,7 @@ async function showHome() {
   const link = (name) => element("p", {}, element("a", { href: `reports/${name.split("/").map(encodeURIComponent).join("/")}` }, name));
   navigation();
   show({}, element("div.narrow", {},
+    notice && element("p.notice", {}, notice),
     element("h1", {}, "Queues"),
     queues.map(card),
     !queues.length && element("p.card", {}, "There is nothing to grade. Write a queue with autorel review, or start the server with input=pairs.csv."),
@@ -173,11 +175,12 @@ async function save(row, mark, undo) {
   return state;
 }
 
-const setMark = (row, mark, before) => save(row, mark, [...undoList(), { row, mark: before ?? null }]);
+const setMark = (row, mark, before, dispute) => save(row, mark, [...undoList(), { row, mark: before ?? null, dispute }]);
 
-function undoer(then) {
+// The action that undoes the last mark, if any. Among the disputes it must be one of theirs, or it would go unseen.
+function undoer(then, dispute = false) {
   const earlier = undoList(), last = earlier.pop();
-  return last && (async () => then(await save(last.row, last.mark, earlier), last.row));
+  return last && (last.dispute || !dispute) && (async () => then(await save(last.row, last.mark, earlier), last.row));
 }
 
 async function nextQuery() {
@@ -194,12 +197,13 @@ function showEnd(state) {
     element("div.buttons.minor", {}, button("U", "Undo", undo), button("↵", "Look again", nextQuery))));
 }
 
-function standing(product, current, before) {
+function gradeChip(product, current, before) {
   if (product.mark === "skip") return element("span.chip.quiet", {}, "skipped");
+  if (product === current && product.mark === undefined) return; // Other grades for it could sway the rater.
   const grade = product.mark ?? product.known;
   if (grade !== undefined) return chip("person", grade, queue.grades[grade]);
-  if (product.suggestion === undefined || product === current) return; // Hidden while asked, so that it sways nobody.
-  const sure = product.confidence === undefined ? "" : percent(product.confidence);
+  if (product.suggestion === undefined) return;
+  const sure = product.confidence ? percent(product.confidence) : "";
   const changed = (before.get(product.row) ?? product.suggestion) !== product.suggestion ? ".changed" : "";
   return chip(`suggested${changed}`, product.suggestion, `${queue.grades[product.suggestion]} ${sure}`);
 }
@@ -218,9 +222,20 @@ function showQuery(state, row = state.query?.next, before = new Map()) {
     showQuery(next, next.query.next, new Map(products.map((product) => [product.row, product.suggestion])));
   });
   const move = (step) => () => showQuery(state, products.at((Math.max(index, step < 0 ? 0 : -1) + step) % products.length).row);
-  const keys = { s: give && (() => give("skip")), u: undoer(showQuery), j: move(1), k: move(-1), d: toDisputes };
-  Object.assign(keys, { ArrowDown: keys.j, ArrowUp: keys.k, Enter: query.next === null && nextQuery });
-  Object.assign(keys, { PageDown: () => asked.scrollBy(0, 120), PageUp: () => asked.scrollBy(0, -120) });
+  const toggleRubric = () => (localStorage.rubric = rubric.open = !rubric.open);
+  const keys = {
+    s: give && (() => give("skip")),
+    u: undoer(showQuery),
+    d: toDisputes,
+    r: toggleRubric,
+    j: move(1),
+    k: move(-1),
+    ArrowDown: move(1),
+    ArrowUp: move(-1),
+    PageDown: () => asked.scrollBy(0, 120),
+    PageUp: () => asked.scrollBy(0, -120),
+    Enter: query.next === null && nextQuery,
+  };
 
   const suggested = products.filter((product) => product.suggestion !== undefined).length;
   const outlook = suggested && query.accuracy !== null && `About ${percent(query.accuracy)} of the ${count(suggested, "suggestion")} should be right.`;
@@ -232,20 +247,22 @@ function showQuery(state, row = state.query?.next, before = new Map()) {
       element("p", {}, outlook), element("p.quiet", {}, "Go on to the next query, or choose a product to grade it too."));
   const list = element("ul.card.products", {}, products.map((product) =>
     element("li", { ariaCurrent: String(product === current), onclick: () => act(() => showQuery(state, product.row)) },
-      element("span", { dir: "auto" }, product.title), standing(product, current, before))));
+      element("span", { dir: "auto" }, product.title), gradeChip(product, current, before))));
   const rubric = element("details", { open: (localStorage.rubric ?? String(innerWidth > 760)) === "true" },
     element("summary", { onclick: () => (localStorage.rubric = !rubric.open) }, "Rubric"), element("p", {}, queue.rubric));
 
-  const scrolled = main.querySelector(".products")?.scrollTop ?? 0;
+  // A finished query gives way to the next without a key, so a new one flashes.
+  const isNewQuery = main.querySelector("h1")?.textContent !== query.text;
+  const scrolled = isNewQuery ? 0 : main.querySelector(".products")?.scrollTop ?? 0;
   show(keys, progress(state), element("div.columns", {},
     element("section", {},
       query.notice && element("p.notice", {}, query.notice),
-      element("p.eyebrow", {}, "Query"), element("h1", { dir: "auto" }, query.text), asked,
+      element("p.eyebrow", {}, "Query"), element(isNewQuery ? "h1.changed" : "h1", { dir: "auto" }, query.text), asked,
       element("div.controls", {},
         current ? gradeButtons(keys, give, current.mark) : element("div.buttons", {}, button("↵", "Next query", nextQuery, {}, ".primary")),
         element("div.buttons.minor", {}, button("S", "Skip", keys.s), button("U", "Undo", keys.u),
           current && keys.Enter && button("↵", "Next query", nextQuery))),
-      element("p.quiet.keyboard", {}, "↑ and ↓ choose another product. D opens the disputes."), rubric),
+      element("p.quiet.keyboard", {}, "↑ ↓ another product · R rubric · D disputes · Q queues"), rubric),
     element("section", {},
       element("p.quiet.outlook", {}, `${count(products.length, "product")}. `, query.settled && "Settled. ", hidden || outlook), list)));
   scrollTo(0, 0);
@@ -261,11 +278,14 @@ const toDisputes = () => (location.hash = `${queue.name}/disputes`);
 async function showDisputes(index = 0) {
   const state = await call(`queues/${queue.name}/disputes`), { listed } = state;
   index = Math.max(0, Math.min(index, listed.length - 1));
-  const keys = { j: () => showDisputes(index + 1), k: () => showDisputes(index - 1), u: undoer(() => showDisputes(index)) };
+  const keys = { j: () => showDisputes(index + 1), k: () => showDisputes(index - 1), u: undoer(() => showDisputes(index), true) };
   Object.assign(keys, { ArrowDown: keys.j, ArrowUp: keys.k, d: () => (location.hash = queue.name) });
   const card = ({ query, product, grades }, position) => {
     const own = Object.entries(grades).find(([name]) => name.toLowerCase() === rater.toLowerCase())?.[1][0];
-    const give = async (grade) => (await setMark(product.row, grade, own), showDisputes(position));
+    const give = async (grade) => {
+      await setMark(product.row, grade, own, true);
+      await showDisputes(position);
+    };
     const votes = Object.entries(grades).flatMap(([name, given]) => given.map((grade) => chip("person", grade, `${name}: ${queue.grades[grade]}`)));
     return element(`div.card.dispute${position === index ? ".current" : ""}`, {},
       element("p.quiet", { dir: "auto" }, `Query: ${query}`), describe(product),
@@ -287,9 +307,14 @@ async function showDisputes(index = 0) {
 async function route() {
   const [name, screen] = location.hash.slice(1).split("/");
   if (!rater) return askName();
-  if (name) queue = { name, ...(await call(`queues/${encodeURIComponent(name)}`)) };
-  await (!name ? showHome() : screen === "disputes" ? showDisputes() : nextQuery());
   report("");
+  if (!name) return showHome();
+  try {
+    queue = { name, ...(await call(`queues/${encodeURIComponent(name)}`)) };
+  } catch (error) { // An old link may name a queue that is gone.
+    return showHome(error.message);
+  }
+  await (screen === "disputes" ? showDisputes() : nextQuery());
 }
 
 addEventListener("hashchange", () => act(route));
@@ -299,9 +324,7 @@ addEventListener("keydown", (event) => {
   if (event.key === "Enter" && event.target.matches("a, button, summary")) return;
   // By position, since on some layouts, such as French, the digits need Shift.
   const digit = /^\d$/.test(event.key) ? event.key : /^Digit(\d)$/.exec(event.code)?.[1];
-  typed = digit && !busy ? typed + digit : "";
-  const action = shortcuts[typed || (event.key.length === 1 ? event.key.toLowerCase() : event.key)];
-  if (typed.length >= queue?.keys[0].length) typed = "";
+  const action = shortcuts[digit ?? (event.key.length === 1 ? event.key.toLowerCase() : event.key)];
   if (action) {
     event.preventDefault();
     act(action);
