@@ -10,7 +10,7 @@ import pytest
 import autorel as package
 from autorel.data.demo import GRADES, generate
 from autorel.data.splits import TRAIN, assign_splits
-from autorel.pipeline.presets import GROUPS, options, preset
+from autorel.pipeline.presets import GROUPS, _compose, options, preset
 from autorel.pipeline.stage_spec import StageSpec
 from autorel.store.workdir import Workdir
 from autorel.tables.text import query_hashes
@@ -37,6 +37,12 @@ def test_every_shipped_config_composes():
                 assert StageSpec.from_keys({group: name}).name
             else:
                 assert preset(group, name, name)
+
+
+def test_a_preset_that_is_read_without_hydra_has_the_values_that_hydra_gives():
+    for group in set(GROUPS) - {"experiment"}:
+        for name in set(options(group)) - {"encoder", "decoder"}:
+            assert preset(group, name, name) == _compose({group: name})[0][group]
 
 
 def test_a_spreadsheet_with_its_own_names_is_remembered(autorel, quick):

@@ -1,8 +1,12 @@
 """The presets in ``conf/``, composed by Hydra into plain dicts. No config object leaves this module."""
 
 from collections.abc import Mapping
+from copy import deepcopy
+from functools import cache
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from autorel.errors import AutorelError, suggest
 from autorel.settings.base import Preset, flatten
@@ -10,6 +14,9 @@ from autorel.settings.base import Preset, flatten
 PACKAGE = Path(__file__).parent.parent
 CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent.parent / "conf"
 GROUPS = ("data", "stage", "trainer", "logger", "router", "calibrator", "thresholds", "experiment")
+
+Composed = tuple[dict[str, Any], dict[str, str]]
+"""The composed values, and the preset that each group ended up with."""
 
 
 def options(group: str) -> list[str]:
@@ -27,7 +34,7 @@ def split(choice: Preset, default: str) -> tuple[Any, dict[str, Any]]:
 def preset(group: str, choice: Preset, default: str, experiment: str | None = None) -> dict[str, Any]:
     """A preset's values with the caller's changes. Hydra never sees those, so no text in them is interpreted."""
     name, changes = split(choice, default)
-    values = _compose({group: name, "experiment": experiment})[0][group]
+    values = _values(group, name, experiment)
     known = dict(flatten(values))
     for key, value in changes.items():
         if key not in known or key == "_target_":
@@ -49,8 +56,25 @@ def experiment_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in set_keys.items() if not key.startswith("stage.") and "_target_" not in key}
 
 
-def _compose(choices: Mapping[str, str | None]) -> tuple[dict[str, Any], dict[str, str]]:
-    """The composed values, and the preset that each group ended up with."""
+def _values(group: str, name: str, experiment: str | None = None) -> dict[str, Any]:
+    """Loading Hydra takes longer than some commands do, so a built-in preset that includes no other is just read."""
+    if experiment is None and name in options(group) and not Path("conf", group, f"{name}.yaml").exists():
+        values = msgspec.yaml.decode((CONF / group / f"{name}.yaml").read_bytes())
+        if "defaults" not in values and "???" not in values.values():
+            return values
+    return _compose({group: name, "experiment": experiment})[0][group]
+
+
+def _compose(choices: Mapping[str, str | None]) -> Composed:
+    for group, name in choices.items():
+        if name is not None and name not in (names := options(group)):
+            raise AutorelError(f"There is no {group}={name}.{suggest(name, names)} The choices are {', '.join(names)}.")
+    words = [f"{group}={name}" for group, name in choices.items() if name is not None]
+    # The user's own files may change between two calls, so they are not cached.
+    return _load(*words) if Path("conf").is_dir() else deepcopy(_load_once(*words))
+
+
+def _load(*words: str) -> Composed:
     # Not hydra.initialize(), which is global, and so fails inside the caller's own Hydra program.
     from hydra._internal.config_loader_impl import ConfigLoaderImpl
     from hydra._internal.utils import create_config_search_path
@@ -59,10 +83,6 @@ def _compose(choices: Mapping[str, str | None]) -> tuple[dict[str, Any], dict[st
     from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 
-    for group, name in choices.items():
-        if name is not None and name not in (names := options(group)):
-            raise AutorelError(f"There is no {group}={name}.{suggest(name, names)} The choices are {', '.join(names)}.")
-    words = [f"{group}={name}" for group, name in choices.items() if name is not None]
     own = ["hydra.searchpath=[file://conf]"] if Path("conf").is_dir() else []
     try:
         loader = ConfigLoaderImpl(create_config_search_path(str(CONF)))
@@ -78,9 +98,12 @@ def _compose(choices: Mapping[str, str | None]) -> tuple[dict[str, Any], dict[st
     return values, chosen
 
 
+_load_once = cache(_load)
+
+
 def _unknown(group: str, key: str, known: list[str]) -> AutorelError:
     for name in options(group):
-        if key != "_target_" and key in dict(flatten(_compose({group: name})[0][group])):
+        if key != "_target_" and key in dict(flatten(_values(group, name))):
             return AutorelError(f"{group}.{key} belongs to another choice of {group}, such as {group}={name}.")
     hint = suggest(f"{group}.{key}", [f"{group}.{each}" for each in known])
     return AutorelError(f"There is no key {group}.{key}.{hint}")
