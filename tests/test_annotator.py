@@ -55,3 +55,16 @@ def test_a_call_in_flight_outlasts_reload_and_close(workdir, monkeypatch):
         assert in_flight.result() == expected
     with pytest.raises(AutorelError, match="closed"):
         annotator.annotate(demo)
+
+
+@pytest.mark.parametrize(
+    "keys", [{"max_dollars": float("nan")}, {"max_dollars": -1}, {"workers": 0}, {"device": "tpu"}]
+)
+def test_load_checks_its_keys_as_the_commands_do(fitted, keys):
+    with pytest.raises(AutorelError, match=next(iter(keys))):
+        Annotator.load(fitted, **keys)
+
+
+def test_a_confidence_in_per_cent_is_refused(fitted):
+    with pytest.raises(AutorelError, match="min_confidence"):
+        Annotator.load(fitted).annotate(["sofa"], ["couch"], min_confidence=80)

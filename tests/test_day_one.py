@@ -117,3 +117,14 @@ def test_no_labels_need_grades_and_a_stage_that_does_not_train(judge):
         api.fit("none", stage=judge)
     with pytest.raises(AutorelError, match="stage=prompted"):
         api.fit("none", grades=[0, 1])
+
+
+def test_a_student_needs_labels_too(truth, judge):
+    api.train("none", stage=judge, grades=GRADES)
+    with pytest.raises(AutorelError, match="needs people's grades"):
+        api.fit(stages=["minilm", "prompted"], unlabelled="new.csv")
+
+
+def test_unchecked_trials_are_listed(autorel, judge):
+    api.train("none", stage=judge, grades=GRADES)
+    assert "To adopt the first" in autorel("cascade", "-m", "router=paper,fused")

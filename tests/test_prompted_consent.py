@@ -6,6 +6,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from test_prompted_remote import DEFAULT, KEY, completion, mock, title_of  # noqa: F401
 
@@ -115,3 +116,67 @@ def test_which_pairings_are_plainly_meant(monkeypatch, tmp_path, variable, url, 
     else:
         with pytest.raises(AutorelError, match=f"would send your {variable}"):
             consent.check_key("judge", variable, url)
+
+
+def private_table(name, **columns):
+    rows = [{"query": f"secret {n // 4}", "title": f"secret {n} of grade {n % 3}", "label": n % 3} for n in range(120)]
+    pd.DataFrame(rows).assign(**columns).to_csv(name, index=False)
+    return str(Path(name).absolute())
+
+
+def change(path, **values):
+    path.write_text(json.dumps(json.loads(path.read_text()) | values))
+
+
+@pytest.mark.parametrize("command", ["fit", "cascade"])
+@pytest.mark.parametrize("key", ["data.path", "products"])
+def test_a_stored_table_goes_out_only_once_the_user_names_it(authored, mock, become, autorel, refusal, command, key):
+    project = Path("runs/main/project.json")
+    if key == "products":
+        ids, path = range(120), private_table("private.csv", product_id=range(120))
+        pd.read_csv("labels.csv").drop(columns="title").assign(product_id=ids).to_csv("labels.csv", index=False)
+        pd.read_csv(path)[["product_id", "title"]].to_csv(path, index=False)
+        change(project, products=path)
+    else:
+        change(project, data={"name": "file", "path": (path := private_table("private.csv"))})
+    become("recipient")
+    consent.allow(consent.pairing("MY_KEY", mock.url))
+    others = ["data=labels.csv"] if key == "products" else []
+    assert f"{key}={path}" in refusal(command, *others)
+    assert not mock.seen
+    autorel(command, *others, f"{key}={path}")
+    assert "secret" in str(mock.seen[0])
+
+    Path(path).write_text(Path(path).read_text().replace("secret", "newer"))
+    become("recipient")
+    autorel(command)
+    assert "newer" in str(mock.seen[-1])
+
+
+def test_a_students_stored_unlabelled_pairs_do_not_go_out(authored, mock, become, refusal, fitted, tiny):
+    student = shutil.copytree(fitted / "stages/minilm2", STAGE.with_name("minilm2"))
+    origin = ["stage=minilm2", f"stage.model={tiny['bert']}", "teacher=prompted"]
+    change(student / "stage.json", origin=[*origin, f"unlabelled={private_table('private.csv')}"])
+    become("recipient")
+    consent.allow(consent.pairing("MY_KEY", mock.url))
+    assert "unlabelled=" in refusal("fit", "data=labels.csv", "stages=[prompted,minilm2]")
+    assert "secret" not in str(mock.seen)
+
+
+def test_a_work_directorys_own_copy_goes_out_unless_it_is_a_link(authored, mock, become, autorel, refusal):
+    Path("labels.csv").unlink()
+    become("recipient")
+    consent.allow(consent.pairing("MY_KEY", mock.url))
+    autorel("fit", "stage.max_tokens=9")
+    assert mock.seen
+
+    mock.seen, copy = [], Path("runs/main/labels.parquet")
+    copy.symlink_to(copy.rename("elsewhere.parquet").absolute())
+    assert "would send" in refusal("fit", "stage.max_tokens=10")
+    assert not mock.seen
+
+
+def test_a_path_cannot_add_a_line_of_its_own_to_the_allowed_list(become):
+    consent.allow(consent.pairing("table\nMY_KEY@https://other.example\n", "https://typed.example"))
+    become("author")
+    assert not consent.is_allowed("MY_KEY@https://other.example")

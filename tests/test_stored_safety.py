@@ -129,3 +129,12 @@ def test_a_changed_model_file_is_refused_wherever_it_is_read(workdir, monkeypatc
     monkeypatch.setattr(Runtime, "on_gpu", lambda _: engine == "torch")
     with pytest.raises(AutorelError, match="model is damaged"):
         Runtime("cpu").open(stage)
+
+
+def test_a_stored_stages_name_cannot_replace_a_folder_outside(refusal, workdir):
+    (own := workdir.parent / "own" / "notes.txt").parent.mkdir()
+    own.write_text("mine")
+    change(workdir / "stages/minilm2/stage.json", name="../../own")
+    (workdir / "stages/minilm2/scores.parquet").unlink()
+    assert "is not a file name" in refusal("fit", f"workdir={workdir}", "stage.serve=float32", "force=true")
+    assert own.read_text() == "mine"

@@ -2,9 +2,12 @@ import json
 import shlex
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import yaml
 
+from autorel.pipeline.tracking import tracking
+from autorel.settings.project import CascadeSettings
 from autorel.store.workdir import Workdir
 
 SWEEPS = Path(__file__).parent.parent / "sweeps"
@@ -78,3 +81,28 @@ def test_guaranteed_trials_share_their_risk(autorel, workdir):
     printed = autorel("cascade", "-m", f"workdir={workdir}", "thresholds=sweep", "router=paper,fused", "force=true")
     assert {Workdir(folder).cascade().target.confidence for folder in workdir.glob("sweeps/*")} == {0.95}
     assert "target.confidence=0.95" in printed.split("To adopt the first: ")[1]
+
+
+@pytest.mark.parametrize(
+    ("remembered", "swept", "ranking"),
+    [
+        (["thresholds=sweep", "target.cost=3"], ["router=paper,fused"], "accuracy"),
+        (["thresholds=sweep", "target.cost=3"], ["router=paper,fused", "target.max_drop=0.1"], "cost"),
+        ([], ["thresholds.tau=[0.5,0],[0.9,0]"], "accuracy"),
+    ],
+)
+def test_trials_are_ranked_for_the_target_that_the_work_directory_remembers(
+    autorel, workdir, remembered, swept, ranking
+):
+    autorel("cascade", f"workdir={workdir}", "force=true", *remembered)
+    printed = autorel("cascade", "-m", f"workdir={workdir}", "force=true", *swept)
+    assert f"Ranked by {ranking}" in printed and "Failed" not in printed
+    assert ("target.confidence=0.95" in printed) == (ranking == "cost")
+
+
+def test_no_data_frame_goes_to_wandb_in_a_list(workdir):
+    table = pd.DataFrame({"product_id": [1], "title": ["private title"]})
+    settings = CascadeSettings.from_keys({"logger": "wandb", "products": [table, table], "scores": {"a": table}})
+    with tracking(settings, Workdir(workdir)):
+        pass
+    assert b"private title" not in logged(workdir)[2]

@@ -3,7 +3,7 @@
 import inspect
 import textwrap
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import autorel
 from autorel.errors import AutorelError
@@ -45,13 +45,16 @@ Commands take key=value arguments. autorel COMMAND --help lists the keys, and do
 
 def run_command(command: str, typed: Mapping[str, str]) -> "Result":
     """Call a command's function, and print its summary."""
-    known = COMMANDS[command].known_keys()
-    texts = {name for name, key in known.items() if key.is_text}
     if command == "search" and typed.get("output", "null") == "null":  # Only Python can keep a run without a file.
         raise AutorelError("search needs output=, as in output=run.parquet.")
-    result = getattr(autorel, command)(**{key: parse_value(key, text, key not in texts) for key, text in typed.items()})
+    result = getattr(autorel, command)(**parse_keys(command, typed))
     print(result)
     return result
+
+
+def parse_keys(command: str, typed: Mapping[str, str]) -> dict[str, Any]:
+    texts = {name for name, key in COMMANDS[command].known_keys().items() if key.is_text}
+    return {key: parse_value(key, text, key not in texts) for key, text in typed.items()}
 
 
 def overview() -> str:
@@ -63,8 +66,7 @@ def help_text(command: str) -> str:
     settings = COMMANDS[command]
     lines = [str(inspect.getdoc(settings)).replace("\nautorel", "\n  autorel"), ""]
     for name, key in settings.known_keys().items():
-        usage = f"  {name}={'FILES' if key.kind is Tables else '' if key.default is None else as_typed(key.default)}"
-        lines.append(
-            textwrap.fill(key.meaning.replace("`", ""), 120, initial_indent=f"{usage:23} ", subsequent_indent=" " * 24)
-        )
+        default = "FILES" if key.kind is Tables else "" if key.default is None else as_typed(key.default)
+        usage, meaning = f"  {name}={default}", key.meaning.replace("`", "")
+        lines.append(textwrap.fill(meaning, 120, initial_indent=f"{usage:23} ", subsequent_indent=" " * 24))
     return "\n".join(lines)

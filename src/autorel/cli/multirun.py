@@ -8,11 +8,15 @@ from itertools import product
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from autorel.cli.commands import COMMANDS, run_command
+from autorel.cli.commands import COMMANDS, parse_keys, run_command
 from autorel.console import format_table
 from autorel.errors import AutorelError
-from autorel.settings.values import as_typed, checked, names_a_file, parse_value, split_items
-from autorel.store.workdir import Workdir
+from autorel.pipeline.presets import experiment_keys
+from autorel.pipeline.project import Project
+from autorel.routing.target import Target
+from autorel.settings.base import within
+from autorel.settings.project import CascadeSettings
+from autorel.settings.values import as_typed, names_a_file, split_items
 
 
 def multirun(command: str, given: Mapping[str, str]) -> None:
@@ -21,10 +25,13 @@ def multirun(command: str, given: Mapping[str, str]) -> None:
     choices = {key: _choices(key, typed) for key, typed in given.items()}
     swept = [key for key, values in choices.items() if len(values) > 1]
     combinations = [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
-    # Trials that all meet an accuracy target differ in cost; any others differ in accuracy.
-    by_cost = command != "train" and "target.cost" not in given and "fixed" not in given.get("thresholds", "")
-    by_cost &= not any(key.startswith(("stage", "target", "seed", "experiment", "data")) for key in swept)
-    shared_risk = _shared_risk(given, len(combinations)) if by_cost else {}
+    # Trials that all meet one accuracy target differ in cost; any others differ in accuracy.
+    comparable = command != "train" and "fixed" not in given.get("thresholds", "")
+    comparable &= not any(key.startswith(("stage", "target", "seed", "experiment", "data")) for key in swept)
+    target = _accuracy_target(combinations[0]) if comparable else None
+    by_cost, shared_risk = target is not None, {}
+    if target and target.risk:  # Taking the cheapest of several guaranteed cascades adds up their risks.
+        shared_risk = {"target.confidence": f"{1 - target.risk / len(combinations):.6g}"}
     trials, failures = [], []
     for number, trial in enumerate((each | shared_risk for each in combinations), 1):
         print(f"\nTrial {number} of {len(combinations)}: {' '.join(f'{key}={trial[key]}' for key in swept)}")
@@ -37,7 +44,7 @@ def multirun(command: str, given: Mapping[str, str]) -> None:
     if not trials:
         raise AutorelError(f"Every trial failed. The last error: {cause}")
 
-    trials.sort(key=lambda each: (each[0]["cost"] if by_cost else 0, -each[0].get("accuracy", 0)))
+    trials.sort(key=lambda each: (each[0].get("cost", 0) if by_cost else 0, -each[0].get("accuracy", 0)))
     figures = list(trials[0][0])
     rows = [[*(trial[key] for key in swept), *(result.get(name, "") for name in figures)] for result, trial in trials]
     rows += [[*(trial[key] for key in swept), "failed"] for trial in failures]
@@ -47,12 +54,12 @@ def multirun(command: str, given: Mapping[str, str]) -> None:
     print(f"To adopt the first: {shlex.join(['autorel', command, *words])}")
 
 
-def _shared_risk(given: Mapping[str, str], trials: int) -> dict[str, str]:
-    """Taking the cheapest of several guaranteed cascades adds up their risks, so each gets a share of it."""
-    target = Workdir.at(str(parse_value("workdir", given.get("workdir", "runs/main"), False))).state().target
-    typed = parse_value("target.confidence", given.get("target.confidence", as_typed(target.confidence)))
-    confidence = checked("target.confidence", typed, float | None)
-    return {"target.confidence": f"{1 - (1 - confidence) / trials:.6g}"} if confidence and not target.cost else {}
+def _accuracy_target(trial: Mapping[str, str]) -> Target | None:
+    """The trial's target, whether given or remembered. None for a target on cost, and for fixed thresholds."""
+    typed = {key: trial[key] for key in trial if within(key, ("workdir", "experiment", "target", "thresholds"))}
+    keys = parse_keys("cascade", typed)
+    state = Project(CascadeSettings.from_keys(keys, experiment_keys(keys))).state
+    return None if state.target.cost or state.has_fixed_thresholds else state.target
 
 
 def _choices(key: str, typed: str) -> list[str]:

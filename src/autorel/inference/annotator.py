@@ -3,10 +3,11 @@
 import threading
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple, Self, get_args
+from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
 
+from autorel.bounds import Amount, Count, Share
 from autorel.data.pairs import Pairs
 from autorel.errors import AutorelError
 from autorel.inference.answers import annotate_table, answer_pairs
@@ -14,6 +15,8 @@ from autorel.inference.known import Known
 from autorel.inference.known_files import KnownFiles
 from autorel.inference.labeller import Labeller
 from autorel.inference.outputs import Decide, Output
+from autorel.settings.base import Device
+from autorel.settings.values import checked
 from autorel.stages.runtime import Runtime
 from autorel.store.project import ProjectState
 from autorel.store.workdir import Workdir
@@ -76,11 +79,12 @@ class Annotator:
         known : paths or data frames, optional
             People's grades, in tables or a work directory. They are kept, and inform their query's other pairs.
         """
-        folder = Workdir.at(workdir)
-        return cls(folder, Runtime(device, folder.cache, workers, max_dollars), known)
+        folder, device = Workdir.at(workdir), checked("device", device, Device)
+        limits = checked("workers", workers, Count | None), checked("max_dollars", max_dollars, Amount | None)
+        return cls(folder, Runtime(device, folder.cache, *limits), known)
 
     def current(self) -> Loaded:
-        """What calls use now. It stays whole and usable through `reload` and `close`."""
+        """The loaded cascade, settings and known grades. The result stays usable after `reload` and `close`."""
         if (loaded := self._loaded) is None:
             raise AutorelError("This Annotator is closed. Get another from Annotator.load.")
         return loaded
@@ -124,9 +128,9 @@ class Annotator:
             With judges, ``needs_judge`` names the one whose grade a pair should have had.
             For sequences it is an Arrow table; for a table, one of the same kind with its columns too.
         """
-        if decide not in get_args(Decide):
-            raise AutorelError(f"decide must be {' or '.join(get_args(Decide))}, not {decide!r}.")
-        (labeller, state, loaded), output = self.current(), Output(min_confidence, probabilities, decide)
+        min_confidence = checked("min_confidence", min_confidence, Share | None)
+        output = Output(min_confidence, probabilities, checked("decide", decide, Decide))
+        labeller, state, loaded = self.current()
         graded = loaded if known is None else loaded.plus(_read_known(known, labeller, state))
         if titles is None:
             return annotate_table(labeller, queries, state.columns, graded, output)

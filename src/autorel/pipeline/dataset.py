@@ -1,6 +1,5 @@
 """A project's labelled pairs, from wherever its ``data`` key points."""
 
-import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -17,20 +16,19 @@ from autorel.data.public import read_esci, read_wands
 from autorel.data.splits import CALIBRATION, MIN_POOLED_QUERIES, SPLITS, TEST, TRAIN, require_enough
 from autorel.errors import AutorelError
 from autorel.pipeline.pooling import pooled, should_pool, unseen_by
-from autorel.pipeline.project import Project
+from autorel.pipeline.project import Project, as_list
 from autorel.qrels.inputs import read_input
 from autorel.qrels.lookups import Lookups
 from autorel.qrels.ratings import Ratings
 from autorel.queues.grade_store import reviewed_queues, with_reviewed
 from autorel.stages.kind import kind_of
-from autorel.store import documents
+from autorel.store.labels import load_labels, save_labels
 from autorel.store.project import DataSpec
 from autorel.store.stages import Stage
 from autorel.tables.files import File, find_files
 from autorel.tables.formats import TREC_QRELS
 from autorel.tables.reading import concatenate, format_of, read_table
 from autorel.tables.text import query_hashes
-from autorel.tables.writing import write_table
 
 
 class Dataset:
@@ -42,16 +40,21 @@ class Dataset:
 
     def __init__(self, project: Project, fields: Sequence[str] = (), trains: bool = False) -> None:
         trained: list[Stage] = []
-        for name in project.stage_names():
+        for stage in map(project.stage, project.stage_names()):
             with suppress(AutorelError):  # This command may be replacing a damaged stage.
-                kind = kind_of(stage := project.stage(name))
-                fields, trained = [*fields, *kind.reads], trained + [stage] * kind.trains
+                kind = kind_of(stage)
+                fields = [*fields, *kind.reads]
+                if kind.trains:
+                    trained.append(stage)
         self.project, self._own = project, _read(project, fields)
+        # These were trained on another scale, and are only calibrated onto these labels.
         borrowed = [stage for stage in trained if stage.scale.is_rescaled(self._own.scale)]
         pool = should_pool(self._own, project.home, [stage for stage in trained if stage not in borrowed], trains)
-        labelled = unseen_by([] if trains else borrowed, (pooled if pool else with_reviewed)(self._own, project.home))
+        labelled = pooled(self._own, project.home) if pool else with_reviewed(self._own, project.home)
+        if not trains:
+            labelled = unseen_by(borrowed, labelled)
         self.labelled = self._checked_pool(labelled) if pool else self._checked_splits(labelled, trains)
-        pa.default_memory_pool().release_unused()  # The file's own table.
+        pa.default_memory_pool().release_unused()  # Free the table that the file was read into.
 
     def _checked_splits(self, labelled: Labelled, trains: bool) -> Labelled:
         splits = pc.index_in(labelled.table["split"], pa.array(SPLITS)).to_numpy()
@@ -77,12 +80,11 @@ class Dataset:
 
     def keep(self) -> None:
         """Copy the labels into the work directory, which then needs nothing outside it."""
-        own = self._own
-        about = json.dumps({"grades": own.scale.names, "generated": own.generated, "fixed_splits": own.fixed_splits})
-        write_table(own.table.replace_schema_metadata({"autorel": about}), self.project.out.labels)
+        save_labels(self._own, self.project.out.labels)
 
 
 def _read(project: Project, fields: Sequence[str]) -> Labelled:
+    """The data's own labels, from its source or else from the work directory's copy."""
     state, settings = project.state, project.settings
     reviewed = None if state.data and state.data.name != "none" else next(reviewed_queues(project.home), None)
     if state.data is None and reviewed:
@@ -101,10 +103,15 @@ def _read(project: Project, fields: Sequence[str]) -> Labelled:
     changed = settings.sets("data", "queries", "products", "columns", "grades", "ignore", "encoding")
     if not changed and (reason := _why_unavailable(data) or _why_missing(state.queries, state.products)):
         say(f"{reason}, so this uses the work directory's copy of the labels.")
-        table = documents.load_table(project.home.labels)
-        about = json.loads(table.schema.metadata[b"autorel"])
-        return Labelled(table, Scale(tuple(about["grades"])), about["generated"], about.get("fixed_splits", True))
+        project.note_sources("data.path", str(project.home.labels.absolute()))
+        return load_labels(project.home.labels)
+    for key, paths in (("data.path", data.path), ("queries", state.queries), ("products", state.products)):
+        project.note_sources(key, paths)
+    return _read_source(data, project, fields)
 
+
+def _read_source(data: DataSpec, project: Project, fields: Sequence[str]) -> Labelled:
+    state = project.state
     grades: tuple[str, ...] | None = None
     source, folder, lookups = data.name, data.path and str(data.path), project.lookups(always=True)
     if data.name == "demo":
@@ -148,7 +155,7 @@ def _why_unavailable(data: DataSpec) -> str | None:
 
 
 def _why_missing(*paths: str | list[str] | None) -> str | None:
-    for name in (name for each in paths for name in ([each] if isinstance(each, str) else each or [])):
+    for name in (name for each in paths for name in as_list(each)):
         file = File.at(name)
         if not file.system.exists(file.path) and not file.system.glob(file.path):
             return f"{name} is not there"

@@ -39,7 +39,7 @@ def teach(
     student: str,
     waiting: Collection[str] | None = None,
 ) -> tuple[TrainingRows, list[Stage]]:
-    """The rows that the teacher graded, and its stages. ``waiting`` names those that ``fit`` has yet to update."""
+    """The rows that the teacher graded, and the teacher's stages. ``fit`` has yet to update those in ``waiting``."""
     if teacher != "cascade":
         stages = [project.stage(teacher)]
     else:
@@ -54,7 +54,8 @@ def teach(
             f"them on to {student}. Retrain it first: {remedy}"
         )
     pairs = _read_unlabelled(unlabelled, project, labelled, [*fields_read(map(kind_of, teachers)), TITLE_FIELDS])
-    if noisy := len(stages) == 1 and not kind_of(stages[0]).trains:
+    noisy = len(stages) == 1 and not kind_of(stages[0]).trains
+    if noisy:
         targets = ask_judge(stages[0], labelled, project.runtime, pairs)
     elif stages:
         targets = _ask_stages(stages, labelled, project, pairs)
@@ -69,6 +70,8 @@ def teach(
 
 def read_pairs(unlabelled: str | list[str], project: Project, fields: Sequence[str]) -> Pairs:
     state, lookups = project.state, project.lookups(fields)
+    for key, paths in (("unlabelled", unlabelled), ("queries", state.queries), ("products", state.products)):
+        project.note_sources(key, paths)
     table = read_table(unlabelled, lookups.needs(state.columns, "query", "title"), state.encoding)
     return Pairs.read(lookups.join(table, "unlabelled="), state.columns, fields)
 

@@ -19,7 +19,7 @@ from autorel.routing.target import Target
 from autorel.settings.base import RuntimeSettings, TableSettings
 from autorel.settings.project import CascadeSettings, ProjectSettings, RoutingSettings
 from autorel.settings.values import checked_struct, names_a_file
-from autorel.stages.runtime import Runtime
+from autorel.stages.runtime import Runtime, SourceTable
 from autorel.store import documents
 from autorel.store.project import DataSpec
 from autorel.store.stages import Stage, StageInfo
@@ -36,12 +36,16 @@ S = TypeVar("S", bound=TableSettings, covariant=True)
 
 
 def absolute(path: Any) -> Any:
-    """A path, or a list of them, that means the same from any folder. None if there is a data frame among them."""
+    """The absolute form of a path, or of each in a list. None if there is a data frame among them."""
     if isinstance(path, list | tuple):
         return None if None in (paths := list(map(absolute, path))) else paths
     if not isinstance(path, str | os.PathLike):
         return None
     return path if "://" in str(path) else str(Path(path).expanduser().absolute())
+
+
+def as_list(paths: str | list[str] | None) -> list[str]:
+    return [paths] if isinstance(paths, str) else paths or []
 
 
 class Project(Generic[S]):
@@ -75,7 +79,7 @@ class Project(Generic[S]):
         if isinstance(data, Mapping):
             self._apply_data(data)
         for key in filter(settings.sets, ("queries", "products")):
-            setattr(state, key, self.lasting(getattr(settings, key), key))
+            setattr(state, key, self.stored_paths(getattr(settings, key), key))
 
     def _apply_data(self, data: Mapping[str, Any]) -> None:
         state = self.state
@@ -86,6 +90,7 @@ class Project(Generic[S]):
         self.labels = changes.get("path")
         values = preset("data", {**changes, "preset": name}, name)
         spec = checked_struct("data", values | {"path": absolute(values.get("path"))}, DataSpec)
+        # Other data has other columns and grades. The first labels of a project that had none keep its grades.
         first_labels = state.data and state.data.name == "none" and spec.name == "file"
         if (not state.data or state.data.name != spec.name) and not first_labels:
             state.columns, state.grades, state.ignore = Columns(), None, []
@@ -96,27 +101,27 @@ class Project(Generic[S]):
     def _apply_routing_keys(self, settings: RoutingSettings) -> None:
         state = self.state
         if isinstance(settings, CascadeSettings) and settings.sets("scores"):
-            state.scores, state.stages = self.lasting(settings.scores, "scores"), None
+            state.scores, state.stages = self.stored_paths(settings.scores, "scores"), None
         if settings.sets("stages"):
             state.stages = settings.stages
         new_goal = any(goal in settings.target for goal in GOALS)
         kept = {"confidence": state.target.confidence} if new_goal else vars(state.target)
         state.target = Target(**{**kept, **settings.target})
-        if settings.target and state.presets.get("thresholds", {}).get("preset") == "fixed":
+        if settings.target and state.has_fixed_thresholds:
             del state.presets["thresholds"]  # Fixed thresholds leave a target nothing to choose.
         for group in filter(settings.sets, ("router", "calibrator", "thresholds")):
             choice = getattr(settings, group)
             state.presets[group] = choice if "preset" in choice else state.presets.get(group, {}) | choice
 
-    def lasting(self, tables: Any, key: str) -> Any:
+    def stored_paths(self, tables: Any, key: str) -> Any:
         """Absolute paths at which a later command will find these tables. A data frame is copied here first."""
         if tables is None or (paths := absolute(tables)):
             return tables and paths
         paths = []
         for file in find_files(tables, key):
-            paths.append(self.home.input_copy(file.digest()) if isinstance(file, Frame) else file.name)
             if isinstance(file, Frame):
-                write_table(file.table, paths[-1])
+                write_table(file.table, copy := self.home.input_copy(file.digest()))
+            paths.append(copy if isinstance(file, Frame) else file.name)
         return absolute(paths if len(paths) > 1 else paths[0])
 
     def lookups(self, fields: Sequence[str] = (), always: bool = False) -> Lookups:
@@ -128,6 +133,13 @@ class Project(Generic[S]):
         remembered = {entity: getattr(state, entity.key) for entity in (QUERY, PRODUCT)}
         given = {entity: getattr(settings, entity.key) for entity in remembered if settings.sets(entity.key)}
         return Lookups((remembered if always else {}) | given, remembered, state.columns, state.encoding, fields)
+
+    def note_sources(self, key: str, paths: str | list[str] | None) -> None:
+        """Record that pairs come from these tables, so that no stored stage sends them to its server unasked."""
+        given = self.settings.sets(key.partition(".")[0])
+        for path in as_list(paths):
+            if not self.home.holds_copy(path):
+                self.runtime.sources.append(SourceTable(key, path, given))
 
     def leave_scores(self) -> None:
         """Go back from a score table to trained stages."""

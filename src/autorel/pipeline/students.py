@@ -23,7 +23,7 @@ class Teaching:
 
     def __init__(self, project: Project[FitSettings], specs: dict[str, StageSpec]) -> None:
         self._project, self._specs = project, dict(specs)
-        self._unlabelled = project.lasting(project.settings.unlabelled, "unlabelled")
+        self._unlabelled = project.stored_paths(project.settings.unlabelled, "unlabelled")
         self._judges = [name for name, spec in specs.items() if not spec.kind.trains]
         self._trained = [name for name, spec in specs.items() if spec.kind.trains and not spec.kind.built_on]
         self._teachers = (self._judges or self._trained[-1:]) if self._unlabelled else []
@@ -39,8 +39,8 @@ class Teaching:
         return sorted(names, key=lambda name: name not in self._teachers)
 
     def applied(self, spec: StageSpec, dataset: Dataset) -> StageSpec:
-        """The same stage, learning from the unlabelled pairs if it is a student."""
-        if not self._unlabelled or spec.name in self._teachers:
+        """The spec with its teacher and the unlabelled pairs, if it is a student. With no labels, none can be."""
+        if not self._unlabelled or spec.name in self._teachers or not len(dataset.labelled.table):
             return spec
         keys = {**spec.settings.given, "unlabelled": self._unlabelled}
         if not spec.kind.built_on:
@@ -68,7 +68,7 @@ class Teaching:
 
 
 def payback(project: Project, cascade: Cascade) -> str:
-    """After how many labels the students have saved what their teaching cost. It is empty if no judge taught one."""
+    """A sentence on how many labels repay the cost of teaching. It is empty if no judge or prompted stage taught."""
     infos = [project.stage(name).info for name in cascade.names]
     judges = [ref for ref, info in zip(cascade.stages, infos, strict=True) if not info.training_seconds and ref.cost]
     teacher = next((ref for ref in judges if any(ref.name in info.teachers for info in infos)), None)
@@ -80,6 +80,7 @@ def payback(project: Project, cascade: Cascade) -> str:
     if cascade.dollars:
         hour = project.state.price_hour
         hour = (GPU_HOUR if project.runtime.on_gpu() else CORE_HOUR * usable_cores()) if hour is None else hour
+        # Like the costs, the outlay is in millionths of a dollar.
         outlay += sum(info.training_seconds for info in students) / 3600 * hour * 1e6
         spent = f"${outlay / 1e6:.3g}, for {spent} and the training"
     if (saving := teacher.cost - cascade.cost) <= 1e-9 * teacher.cost:

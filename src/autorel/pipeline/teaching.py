@@ -25,12 +25,12 @@ def ask_judge(stage: Stage, labelled: Labelled, runtime: Runtime, pairs: Pairs) 
     kind, name = kind_of(stage), stage.info.name
     held_out, serving = score_held_out(stage, labelled, runtime)
     pairs, price = pairs.select(kind.reads), serving.dollars_per_million or 0.0
-    # In an order that no other pair changes, so that a larger cap or file reuses the answers already paid for.
+    # Ordered by a hash of the text, so that a larger cap or file reuses the answers already paid for.
     order = np.argsort([pair_key(query, title) for query, title, *_ in pairs])
     rows = order[~kind.lacks(pairs)[order]]
     scorer = kind.open(stage, runtime)
     if (budget := scorer.spending) and price:
-        # The held-out rows count although an earlier command may have paid for them, so that reruns take one sample.
+        # The held-out rows count even if they are already paid for, so that a rerun takes the same sample.
         if (affordable := int(CAP_SHARE * budget.cap / price * 1e6) - len(held_out)) < 1:
             raise AutorelError(
                 f"{name}'s cap of ${budget.cap:g} leaves nothing for unlabelled pairs beside the {len(held_out):,} "
@@ -46,14 +46,15 @@ def ask_judge(stage: Stage, labelled: Labelled, runtime: Runtime, pairs: Pairs) 
     probabilities = np.full((len(pairs), len(labelled.scale)), np.nan)
     with progress(f"Asking {name}", len(rows)) as update:
         for start in range(0, len(rows), STEP):
+            step = rows[start : start + STEP]
             try:
-                probabilities[rows[start : start + STEP]] = scorer.score(pairs.take(rows[start : start + STEP]))
+                probabilities[step] = labelled.scale.stretched(scorer.score(pairs.take(step)))
             except CapReached:
                 if not start:
                     raise
-                say(f"{name} reached its spending cap, so {start:,} pairs teach.")
+                say(f"{name} reached its spending cap, so the students learn from {start:,} pairs.")
                 break
-            update(min(start + STEP, len(rows)), "")
+            update(start + len(step), "")
     remap, shares = _remap(stage, labelled, runtime, held_out)
     likelihoods = (remap.distribution(probabilities) + FLOOR) / (shares + FLOOR)
     return likelihoods / likelihoods.sum(1, keepdims=True)
@@ -67,7 +68,7 @@ def _remap(stage: Stage, labelled: Labelled, runtime: Runtime, held_out: np.ndar
     kind, rows = kind_of(stage), labelled.rows("calibration")
     if kind.given:
         rows = labelled.rows("train", "calibration")
-        probabilities = kind.open(stage, runtime).score(Pairs.stored(rows, kind.reads))
+        probabilities = labelled.scale.stretched(runtime.open(stage).score(Pairs.stored(rows, kind.reads)))
     else:
         probabilities = held_out[labelled.rows("calibration", "test")["split"].to_numpy() == "calibration"]
     if not (graded := ~np.isnan(probabilities).any(1)).any():

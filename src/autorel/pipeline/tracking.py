@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 from msgspec.structs import asdict
 
 from autorel.errors import AutorelError, require
@@ -84,6 +85,11 @@ class WandbTracker(Tracker):
             self._table("test/mistakes", evaluation.mistakes)
 
 
+def _without_contents(value: object) -> str:
+    """A path as text, and of anything else only its type, since a data frame holds private text."""
+    return os.fspath(value) if isinstance(value, os.PathLike) else type(value).__name__
+
+
 @contextmanager
 def tracking(settings: TrackedSettings, workdir: Workdir) -> Iterator[Tracker]:
     options, job = preset("logger", settings.logger, "csv"), settings.command
@@ -95,9 +101,8 @@ def tracking(settings: TrackedSettings, workdir: Workdir) -> Iterator[Tracker]:
 
     workdir.root.mkdir(parents=True, exist_ok=True)
     # Flat keys, the same that a sweep file names, so that a sweep's own values are not recorded twice.
-    config = {
-        key: as_numbers(value) for key, value in settings.chosen.items() if not hasattr(value, "__arrow_c_stream__")
-    }
+    config = msgspec.to_builtins(as_numbers(settings.chosen), enc_hook=_without_contents)
+    text = checked("logger.text", options["text"], bool)
     try:
         run = wandb.init(
             project=options["project"],
@@ -112,4 +117,4 @@ def tracking(settings: TrackedSettings, workdir: Workdir) -> Iterator[Tracker]:
     except wandb.Error as error:
         raise AutorelError(f"W&B did not start: {error} Run `wandb login`, or set WANDB_MODE=offline.") from error
     with run:
-        yield WandbTracker(run, job, checked("logger.text", options["text"], bool))
+        yield WandbTracker(run, job, text)

@@ -25,7 +25,7 @@ def train(settings: TrainSettings) -> Result:
     """
     project = Project(settings)
     project.leave_scores()
-    spec = StageSpec(settings, project.lasting(settings.unlabelled, "unlabelled"))
+    spec = StageSpec(settings, project.stored_paths(settings.unlabelled, "unlabelled"))
     spec.refuse_untrained("trainer", "seed")
     dataset = Dataset(project, spec.kind.reads, spec.kind.trains)
     complete_students(project.home)

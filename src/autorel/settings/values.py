@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import fields
-from typing import Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 
@@ -73,7 +73,11 @@ def checked(key: str, value: Any, kind: Any) -> Any:
             return msgspec.convert(form, kind)
         except msgspec.ValidationError as error:
             errors.append(str(error))
-    cause, _, path = errors[1].partition(" - at `$")
+    cause, _, path = errors[1].partition(" - at `$")  # With its numbers parsed, the value gets the clearest message.
+    if get_origin(kind) is Annotated:
+        kind = get_args(kind)[0]
+    if get_origin(kind) is Literal:
+        cause = f"it must be {' or '.join(get_args(kind))}"
     inner = re.sub(r"\[\d+\]|`", "", path)
     raise AutorelError(f"{key}{inner or '=' + as_typed(value)[:100]} is not valid: {cause}.")
 
@@ -81,7 +85,7 @@ def checked(key: str, value: Any, kind: Any) -> Any:
 def checked_struct(section: str, values: Mapping[str, Any], kind: type[T]) -> T:
     """A dataclass from a preset's values."""
     types = {field.name: field.type for field in fields(kind)}  # type: ignore[arg-type]
-    for key in values.keys() - types.keys():
+    if key := next((key for key in values if key not in types), None):
         raise AutorelError(f"The config has the unknown key {section}.{key}.{suggest(key, types)}")
     converted = {key: checked(f"{section}.{key}", value, types[key]) for key, value in values.items()}
     return checked(section, msgspec.to_builtins(converted), kind)

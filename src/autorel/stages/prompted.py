@@ -20,7 +20,8 @@ from autorel.stages.runtime import Runtime
 from autorel.store.stages import Serving, Stage
 
 RUBRIC = "rubric.txt"
-SHARED_KEYS = {"name", "model", "rubric", "max_characters", "named_fields", "url"}
+LOCAL_KEYS = {"name", "model", "rubric", "max_characters", "named_fields", "url", "precision"}
+"""The settings that apply without a server."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class PromptedStage(Prompted, StageKind):
     def unused_keys(self) -> tuple[list[str], str]:
         if self.url:
             return ["stage.precision"], "with stage.url"
-        return [f"stage.{key}" for key in asdict(self) if key not in {*SHARED_KEYS, "precision"}], "without stage.url"
+        return [f"stage.{key}" for key in asdict(self) if key not in LOCAL_KEYS], "without stage.url"
 
     def stored_settings(self) -> dict[str, Any]:
         """The rubric gets a file of its own, and a model's folder an absolute path."""
@@ -52,11 +53,13 @@ class PromptedStage(Prompted, StageKind):
         return {key: value for key, value in settings.items() if value != defaults.get(key, MISSING)}
 
     def vetted(self, stored: Stage | None, given: Collection[str]) -> Self:
-        """Note the key and rubric that the user gave. A rubric's path that only ``stored`` gave is not followed."""
+        """Record the server, key and rubric that the user gave. A rubric's path that is only stored is not read."""
         from autorel.scoring.prompted import consent
 
-        if self.url and self.key_env and (stored is None or "stage.url" in given):
-            consent.check_key(self.name, self.key_env, self.url, given=True)
+        if self.url and (stored is None or "stage.url" in given):
+            consent.note_server(self.url)
+            if self.key_env:
+                consent.check_key(self.name, self.key_env, self.url, given=True)
         if not self.rubric:
             return self
         pairing = consent.pairing(Path(self.rubric).expanduser().absolute(), self.url)
@@ -64,7 +67,7 @@ class PromptedStage(Prompted, StageKind):
             consent.allow(pairing)
         elif not consent.is_allowed(pairing):
             if (stored.folder / RUBRIC).is_symlink():
-                self._own_prompt(stored)
+                self._own_prompt(stored)  # Refuses a link to any other text.
             say(f"{self.name} uses its own copy of the rubric. It reads {self.rubric} once you give stage.rubric=.")
             return replace(self, rubric=str(stored.folder / RUBRIC))
         return self
@@ -102,7 +105,7 @@ class PromptedStage(Prompted, StageKind):
         return msgspec.structs.replace(serving, precision=precision, gpu=gpu, pairs_per_second=None)
 
     def _own_prompt(self, stage: Stage) -> Prompt:
-        """The prompt with the stage's copy of the rubric, which must be the one that was scored."""
+        """The prompt with the stage's own copy of the rubric. It must not have changed since the stage was scored."""
         copy = stage.folder / RUBRIC
         prompt = replace(self, rubric=str(copy)).prompt(stage.scale)
         if self._fingerprint(self.model, prompt) == stage.info.fingerprint:
@@ -117,11 +120,13 @@ class PromptedStage(Prompted, StageKind):
     def open(self, stage: Stage, runtime: Runtime) -> Scorer:
         prompt = self._own_prompt(stage)
         if self.url:
-            from autorel.scoring.prompted.consent import check_key
+            from autorel.scoring.prompted.consent import check_key, check_table
             from autorel.scoring.prompted.remote import RemotePromptScorer
 
             if self.key_env:
                 check_key(self.name, self.key_env, self.url)
+            for source in runtime.sources:
+                check_table(self.name, self.url, *source)
             return RemotePromptScorer(self, prompt, runtime.cache, runtime.budget(self.name, self.max_dollars))
         require("torch", "train", "A local prompted model")
         from autorel.scoring.prompted.local import LocalPromptScorer

@@ -4,6 +4,7 @@ import ctypes
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 from autorel.errors import AutorelError
 from autorel.scoring.prompted.budget import Budget
@@ -24,9 +25,17 @@ def has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
+class SourceTable(NamedTuple):
+    """A table that pairs were read from. Unless the command has ``given`` its ``key``, the work directory named it."""
+
+    key: str
+    path: str
+    given: bool
+
+
 @dataclass(frozen=True)
 class Runtime:
-    """Where and how stages run. ``cache`` holds a paid service's answers, and ``max_dollars`` replaces its cap."""
+    """Where and how stages run. ``cache`` is the work directory's, and ``max_dollars`` replaces all caps."""
 
     device: str = "auto"
     cache: Path | None = None
@@ -34,11 +43,11 @@ class Runtime:
     max_dollars: float | None = None
     remembered_pairs: int = 400_000
     """How many pairs' scores each stage keeps in memory."""
+    sources: list[SourceTable] = field(default_factory=list, compare=False)
+    """A stage that sends pairs off this machine checks these first."""
     _budgets: dict[str, Budget] = field(default_factory=dict, init=False, compare=False)
 
     def on_gpu(self) -> bool:
-        if self.device not in ("auto", "cpu", "gpu"):
-            raise AutorelError(f"device={self.device} must be auto, cpu or gpu.")
         if self.device == "gpu" and not has_gpu():
             raise AutorelError("device=gpu needs a CUDA GPU and the [train] extra, and this machine lacks one of them.")
         return self.device != "cpu" and has_gpu()

@@ -71,6 +71,14 @@ def load_table(path: Path) -> pa.Table:
         raise damaged(path, error) from error
 
 
+def table_metadata(kind: type[T], table: pa.Table, path: Path) -> T:
+    """The JSON that autorel stored in the schema of the table at ``path``."""
+    try:
+        return msgspec.json.decode((table.schema.metadata or {}).get(b"autorel", b""), type=kind)
+    except msgspec.DecodeError as error:
+        raise damaged(path, error) from error
+
+
 def damaged(path: Path, cause: object) -> AutorelError:
     return AutorelError(f"{path} is damaged ({cause}). Restore it from a copy, or remove it and make it again.")
 

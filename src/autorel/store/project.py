@@ -35,3 +35,7 @@ class ProjectState(Document):
     price_hour: float | None = None
     target: Target = Target()
     presets: dict[str, dict[str, Any]] = {}
+
+    @property
+    def has_fixed_thresholds(self) -> bool:
+        return self.presets.get("thresholds", {}).get("preset") == "fixed"

@@ -1,6 +1,7 @@
 """A work directory. Nothing in it is replaced until its successor is complete."""
 
 import hashlib
+import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -47,15 +48,12 @@ OWN_FOLDERS = {
 def exclusively(path: Path, refusal: str) -> Iterator[None]:
     """Hold a lock that the system releases if the process dies."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(path, blocking=False)
     try:
-        lock.acquire()
+        held = FileLock(path, blocking=False).acquire()
     except Timeout as error:
         raise AutorelError(refusal) from error
-    try:
+    with held:
         yield
-    finally:
-        lock.release()
 
 
 def refuse_workdir_file(output: str | Path) -> None:
@@ -115,8 +113,13 @@ class Workdir:
         """Where a data frame with this digest is kept for later commands."""
         return self.root / "inputs" / f"{digest[:16]}.parquet"
 
+    def holds_copy(self, path: str) -> bool:
+        """Whether this is its own copy of the labels or of a data frame, and not a link to a file elsewhere."""
+        real, own = Path(os.path.realpath(path)), Workdir(self.root.resolve())
+        return real == own.labels or (real.parent == own.root / "inputs" and real.is_file())
+
     def relocated(self, paths: str | list[str] | None) -> str | list[str] | None:
-        """Remembered paths, with the copies of data frames where they are now: the work directory may have moved."""
+        """Remembered paths, with those of copied data frames corrected in case the work directory has moved."""
 
         def now(path: str) -> str:
             match = re.search(r"[/\\]inputs[/\\]([0-9a-f]{16})\.parquet$", path)
@@ -187,7 +190,7 @@ class Workdir:
         return [self.stage_of(ref) for ref in refs if ref.fingerprint]
 
     def trained_queries(self, cascade: Cascade) -> np.ndarray:
-        """The hashes of the queries that shaped a stage which the cascade asks."""
+        """The hashes of the queries on which the cascade's stages were trained."""
         hashes = [stage.trained_queries() for stage in self.stages_in(cascade)]
         return np.concatenate([np.zeros(0, np.uint64), *hashes])
 
@@ -196,7 +199,7 @@ class Workdir:
 
     def _inside(self, folder: str, name: str) -> Path:
         """The path for a name that a stored file gave, which must not lead out of its folder."""
-        if name == ".." or re.search(r"[/\\:\0]", name):
+        if name in ("", ".", "..") or re.search(r"[/\\:\0]", name):
             raise AutorelError(f"{self.root} is damaged: {name!r} is not a file name. Make it again with autorel fit.")
         return self.root / folder / name
 
@@ -204,7 +207,7 @@ class Workdir:
         """Move a complete stage into ``stages/``. Its predecessor stays for as long as a cascade needs it."""
         for path in made.folder.rglob("*"):
             flush(path)
-        folder = self.root / "stages" / made.info.name
+        folder = self._inside("stages", made.info.name)
         if (folder / "stage.json").exists():
             retired = self._retired(made.info.name, Stage(folder).info.fingerprint)
             shutil.rmtree(retired, ignore_errors=True)
@@ -259,7 +262,7 @@ class Workdir:
         return self.root / "locks" / f"in-use-{path.name}"
 
     def pin(self, cascade: Cascade) -> ExitStack:
-        """Keep all that a cascade needs through any number of refits, until the result is closed."""
+        """Stop refits from removing a cascade's stages and rows, until the result is closed."""
         held = ExitStack()
         for path in self._needed_by(cascade):
             pin(self._pin_of(path), held)

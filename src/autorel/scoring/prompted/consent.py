@@ -47,16 +47,36 @@ def is_allowed(wanted: str) -> bool:
 
 
 def allow(given: str) -> None:
-    if given not in USUAL_KEYS and not is_allowed(given):
-        _given_now.add(given)
+    if given in USUAL_KEYS or is_allowed(given):
+        return
+    _given_now.add(given)
+    if given.isprintable():  # A line break in a stored path would add a pairing of its author's choice.
         with suppress(OSError, RuntimeError):
             _file().parent.mkdir(parents=True, exist_ok=True)
             with _file().open("a", encoding="utf-8", errors="surrogateescape") as file:
                 file.write(f"{given}\n")
 
 
+def note_server(url: str) -> None:
+    """The user typed this server, so this process may send it the tables that their work directory remembers."""
+    _given_now.add(pairing("", url))
+
+
+def check_table(stage: str, url: str, key: str, path: str, given: bool) -> None:
+    """Refuse to send a table's pairs to a server if only the work directory brought the two together."""
+    if httpx.URL(url).host in LOOPBACK:
+        return
+    if given or pairing("", url) in _given_now:
+        allow(pairing(path, url))
+    elif not is_allowed(pairing(path, url)):
+        raise AutorelError(
+            f"The stored stage {stage} would send pairs from {path} to {url}. "
+            f"If you trust that server with them, give {key}={shlex.quote(path)} once in this command."
+        )
+
+
 def check_key(stage: str, variable: str, url: str, given: bool = False) -> None:
-    """Refuse to send a variable to a server unless the user plainly means it, or has ``given`` the server just now."""
+    """Refuse to send a variable to a server that the user has not allowed. ``given`` means they typed it just now."""
     wanted = pairing(variable, url)
     if wanted in USUAL_KEYS or httpx.URL(url).host in LOOPBACK:
         return
