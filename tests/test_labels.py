@@ -28,6 +28,25 @@ def test_splits_follow_the_query_alone():
     assert query_hashes(["Red  SOFA"]).tolist() == [expected]
 
 
+def labelled(**columns):
+    table = pa.table({"query": ["oak", "oak", "elm", "elm"], "title": list("abcd"), "label": [0, 1, 1, 0]} | columns)
+    return to_labelled(table, Columns(), None, [], "f").table
+
+
+def test_titles_in_lists_are_not_taken_for_one_title():
+    assert labelled(title=[["a", "b"], ["c"], ["d"], ["e"]])["title"].to_pylist() == ["a b", "c", "d", "e"]
+    with pytest.raises(AutorelError, match="'a b' in every row"):
+        labelled(title=[["a", "b"]] * 4)
+
+
+def test_a_column_of_raw_bytes_is_not_kept():
+    assert "column:key" not in labelled(key=pa.array([b"\xff\xfe"] * 4, pa.binary(2))).column_names
+
+
+def test_an_average_needs_no_leading_zero():
+    assert labelled(label=[".25", "1", "0", ",75"])["label"].to_pylist() == [0, 1, 0, 1]
+
+
 def test_a_stated_split_is_honoured_and_must_keep_queries_whole():
     assert assign_splits(["a", "b", "c", "A"], ["Test", "train", "calibration", ""]).tolist() == [2, 0, 1, 2]
     with pytest.raises(AutorelError, match="both the train and the test"):
@@ -91,7 +110,7 @@ def test_a_models_grades_neither_outvote_people_nor_test_a_stage(people):
     assert {row["split"] for row in rows if row["title"] == "second"} == {"train"}
 
 
-def test_a_later_grade_from_people_disindices_only_a_models():
+def test_a_later_grade_from_people_displaces_only_a_models():
     labelled = to_labelled(annotated(["human", "minilm"]), Columns(label="grade"), None, [], "f")
     left = labelled.overruled_on(QUERIES[:100] * 2, ["first"] * 100 + ["second"] * 100).table
     assert left["title"].to_pylist() == ["first"] * 100

@@ -32,7 +32,7 @@ class GradeConversion(msgspec.Struct, tag="grade"):
     @classmethod
     def fit(cls, cells: Cells, scale: Scale, source: str) -> "GradeConversion":
         """The column holds the scale's own grades, or else their numbers from 0."""
-        return cls(list(scale_of(texts(cells), [scale, numbered(len(scale))]).names))
+        return cls(list(scale_of(texts(cells), [scale, Scale.numbered(len(scale))]).names))
 
     def probabilities(self, cells: Cells, source: str, whole_column: bool = True) -> np.ndarray:
         where = source if whole_column else lambda row: source
@@ -80,16 +80,13 @@ def fit_conversion(cells: Cells, scale: Scale, source: str) -> Conversion:
     return ScoreConversion.fit(cells, scale, source) if any(map(NUMBER.fullmatch, others)) else grades
 
 
-def numbered(grades: int) -> Scale:
-    return Scale(tuple(map(str, range(grades))))
-
-
 def scale_of(cells: Sequence[str], choices: Sequence[Scale]) -> Scale:
-    """The first of the scales that hold most of these cells' values."""
+    """The scale that holds the most of these cells' values; the first one on a tie."""
     values = set(cells)
     return max(choices, key=lambda scale: sum(value in scale for value in values))
 
 
 def _falling(distances: np.ndarray) -> np.ndarray:
+    """The softmax of minus the distances."""
     weights = np.exp(-distances)
     return weights / weights.sum(1, keepdims=True)

@@ -22,9 +22,9 @@ RATER_SLIPS = 0.05
 
 
 def generate(queries: int) -> pa.Table:
-    """Pairs for this many different queries, with the slips of one grade that raters make."""
+    """Pairs for this many different queries, with some labels off by one grade, as raters' are."""
     rng = random.Random(0)
-    wishes = [
+    searches = [
         (f"{brand.lower()} {shade} {word}", brand, colour, department, kind)
         for department in DEPARTMENTS
         for kind in department
@@ -33,8 +33,9 @@ def generate(queries: int) -> pa.Table:
         for colour in COLOURS
         for shade in colour
     ]
+    count = min(queries, len(searches))
     rows: list[tuple[str, ...]] = []
-    for number, (query, brand, colour, department, kind) in enumerate(rng.sample(wishes, min(queries, len(wishes)))):
+    for number, (query, brand, colour, department, kind) in enumerate(rng.sample(searches, count)):
         for _ in range(PAIRS_PER_QUERY):
             grade = rng.choices(range(5), weights=(24, 14, 16, 18, 28))[0]
             title = _title(rng, grade, brand, colour, department, kind)
@@ -52,13 +53,14 @@ def _title(
     department: tuple[tuple[str, ...], ...],
     kind: tuple[str, ...],
 ) -> str:
-    """Exact matches in all; Close misses brand or colour; Substitute misses both; Related is an accessory."""
+    """A title of this grade. Close has the wrong brand or colour, Substitute has both, and Related is an accessory."""
     if grade == 0:
         kind = rng.choice(rng.choice([other for other in DEPARTMENTS if other != department]))
-    misses = {4: (), 3: (rng.choice("bc"),), 2: ("b", "c")}.get(grade, rng.sample("bc", rng.randrange(3)))
-    if "b" in misses:
+    both = ["brand", "colour"]
+    wrong = {4: [], 3: [rng.choice(both)], 2: both}.get(grade, rng.sample(both, rng.randrange(3)))
+    if "brand" in wrong:
         brand = rng.choice([other for other in BRANDS if other != brand])
-    if "c" in misses:
+    if "colour" in wrong:
         colour = rng.choice([other for other in COLOURS if other != colour])
     product = rng.choice(kind)
     if grade == 1:

@@ -19,8 +19,12 @@ ESCI = ("Irrelevant", "Complement", "Substitute", "Exact")
 WANDS = ("Irrelevant", "Partial", "Exact")
 KNOWN = (("Irrelevant", "Exact"), WANDS, ESCI, ("I", "C", "S", "E"), ("False", "True"))
 MAX_GRADES = 101
-STRAY_SHARE = 0.005
+NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?")
+RARE_SHARE = 0.005
 FAR_GAP = 5
+"""A number that is at least this far from the other grades may be a code or a typing error."""
+MANY_LABELS = 50
+"""With more labels than this, a smaller gap also counts."""
 DECIMALS = 6
 """Averages are rounded to this many places, so that 3.0000001 is the grade 3."""
 
@@ -28,14 +32,20 @@ DECIMALS = 6
 def parse_label(label: str) -> str | float:
     """A label's number, whether typed ``3``, ``3.0`` or ``3,0``, or else its folded name."""
     name = fold(label)
-    if re.fullmatch(r"[+-]?\d+([.,]\d*)?(e[+-]?\d+)?", name) and math.isfinite(number := float(name.replace(",", "."))):
+    if NUMBER.fullmatch(name) and math.isfinite(number := float(name.replace(",", "."))):
         return number
     return name
 
 
 @dataclass(frozen=True)
 class Scale:
+    """Grades from worst to best. A label matches a grade that has the same number, or the same name in any case."""
+
     names: tuple[str, ...]
+
+    @classmethod
+    def numbered(cls, grades: int) -> "Scale":
+        return cls(tuple(map(str, range(grades))))
 
     def __post_init__(self) -> None:
         if not 2 <= len(self.names) <= MAX_GRADES or len(self._indices) < len(self.names):
@@ -81,20 +91,19 @@ class Scale:
     @property
     def values(self) -> list[Any]:
         """The grades as outputs hold them: integers, floats or names."""
-        numbers = self.numbers
-        return (
-            [int(n) for n in numbers] if numbers and all(n.is_integer() for n in numbers) else numbers or [*self.names]
-        )
+        if not (numbers := self.numbers):
+            return list(self.names)
+        return list(map(int, numbers)) if all(map(float.is_integer, numbers)) else numbers
 
     def same_as(self, other: "Scale") -> bool:
         return self._indices == other._indices
 
     def is_rescaled(self, other: "Scale") -> bool:
-        """Whether these are other grades, and not the same ones in the same or another order."""
+        """Whether the two scales have different grades, whatever their order."""
         return self._indices.keys() != other._indices.keys()
 
     def stretched(self, probabilities: np.ndarray) -> np.ndarray:
-        """Lay (pairs, grades) probabilities of another scale over this one, worst on worst and best on best."""
+        """Interpolate another scale's (pairs, grades) probabilities onto this one, so that their ends line up."""
         if (count := probabilities.shape[1]) == len(self):
             return probabilities
         positions = np.linspace(0, len(self) - 1, count)
@@ -183,11 +192,11 @@ def whole_grades(counts: Mapping[Any, int], source: str, gap: int | None) -> lis
 
 
 def _stray_averages(counts: Mapping[float, int]) -> list[float]:
-    """Averages fill their scale, so the numbers that a wide gap parts from the median are codes or typing errors."""
+    """The numbers that a wide gap separates from the median. Real averages leave no such gap."""
     numbers = np.array(sorted(counts))
     below = np.cumsum([counts[number] for number in numbers])
     lower, median, upper = np.searchsorted(below, below[-1] * np.array([0.25, 0.5, 0.75]))
-    gap = max(2 if below[-1] > 50 else FAR_GAP, (numbers[upper] - numbers[lower]) / 2)
+    gap = max(2 if below[-1] > MANY_LABELS else FAR_GAP, (numbers[upper] - numbers[lower]) / 2)
     groups = np.cumsum(np.diff(numbers, prepend=numbers[0]) >= gap)
     return numbers[groups != groups[median]][::-1].tolist()
 
@@ -195,15 +204,16 @@ def _stray_averages(counts: Mapping[float, int]) -> list[float]:
 def _strays(counts: Mapping[float, int], gap: int) -> list[float]:
     """The numbers that look like typing errors, or like codes such as 99 for "unsure"."""
     total, numbers = sum(counts.values()), sorted(counts)
-    rare = {number for number in numbers if counts[number] < max(2, STRAY_SHARE * total)}
-    # The grades proper are the most used sequence of consecutive numbers, such as 0, 1, 2.
+    rare = {number for number in numbers if counts[number] < max(2, RARE_SHARE * total)}
+    # The real grades are taken to be the most used run of consecutive numbers, such as 0, 1, 2.
     sequences = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
     main = max(sequences, key=lambda each: (len(each) > 1, sum(counts[number] for number in each)))
     far = [number for number in numbers if len(main) > 1 and not main[0] - FAR_GAP < number < main[-1] + FAR_GAP]
     # Grades such as 0, 1, 3, 7, 15 are spread out on purpose, and their highest may well be rare.
     is_spread_out = len(main) + len(far) < len(numbers) or 2 * sum(counts[number] for number in far) >= total
-    strays = [number for number in far if abs(number) in (99, 999, 9999) or (rare >= set(far) and not is_spread_out)]
-    if total > 50 and 2 < len(numbers) <= MAX_GRADES:
+    are_typos = rare >= set(far) and not is_spread_out
+    strays = [number for number in far if are_typos or abs(number) in (99, 999, 9999)]
+    if total > MANY_LABELS and 2 < len(numbers) <= MAX_GRADES:
         # With this many labels, a rare number with no neighbour within the gap is a stray too.
         strays += [number for number in sorted(rare) if sum(abs(number - other) < gap for other in numbers) == 1]
     return strays

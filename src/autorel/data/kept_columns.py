@@ -14,26 +14,19 @@ MAX_COLUMNS = 200
 
 
 def with_kept_columns(
-    table: pa.Table,
-    source: pa.Table,
-    skipped: Iterable[str],
-    rows: np.ndarray | None = None,
-    wanted: np.ndarray | None = None,
+    table: pa.Table, source: pa.Table, skipped: Iterable[str], rows: np.ndarray, wanted: np.ndarray
 ) -> pa.Table:
     """Append the columns of ``source`` as text, except the ``skipped`` ones and those that hold lists or bytes.
 
     ``rows`` has the source's row for each row of ``table``. Rows outside the mask ``wanted`` get empty cells.
     """
-    rows = np.arange(len(table)) if rows is None else rows
-    wanted = np.ones(len(table), bool) if wanted is None else wanted
-    spread = pa.array(np.cumsum(wanted) - 1, mask=~wanted)
+    index_among_wanted = pa.array(np.cumsum(wanted) - 1, mask=~wanted)
     seen = set(map(fold, skipped))
     for name, column in zip(source.column_names[:MAX_COLUMNS], source.columns, strict=False):
-        is_bytes = column.type in (pa.binary(), pa.large_binary())
-        if fold(name) not in seen and not pa.types.is_nested(column.type) and not is_bytes:
+        if fold(name) not in seen and not pa.types.is_nested(column.type) and "binary" not in str(column.type):
             seen.add(fold(name))
             cells = pa.array(as_texts(column.take(rows[wanted])), pa.large_string())
-            table = table.append_column(PREFIX + name.strip(), cells.take(spread))
+            table = table.append_column(PREFIX + name.strip(), cells.take(index_among_wanted))
     return table
 
 

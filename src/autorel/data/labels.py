@@ -141,15 +141,8 @@ def to_labelled(
     by_model = cells.by_model & (ratings >= 0)
     if by_model.any():
         ratings = _hold_out_only_people(ratings, by_model, splits, source)
-    ids = columns.text(table, "product_id") or [""] * len(table)
-    # A grade is for the title that its rater saw, so an id with two titles makes two pairs.
     found = read_fields(table, columns, [*IDS, TITLE_FIELDS, *fields])
-    keys = [
-        (query, id, fold(title) if id else product) if usable else None
-        for query, id, title, product, usable in zip(
-            queries, ids, titles, found.get(TITLE_FIELDS, titles), rated, strict=True
-        )
-    ]
+    keys = _pair_keys(queries, titles, found, rated)
     firsts, labels, votes = merge_ratings(keys, nearest(ratings), len(scale), by_model)
     if repeated := int((votes.sum(1) > 1).sum()):
         say(f"{repeated:,} pairs have several ratings. Training uses them all, and testing takes their median.")
@@ -165,12 +158,22 @@ def to_labelled(
     if by_model.any():
         by_people = {keys[row] for row in np.flatnonzero(((ratings >= 0) & ~by_model).any(1))}
         merged = merged.append_column("by_model", pa.array([keys[row] not in by_people for row in firsts]))
-    # A model's grades have been kept for the train split alone, so the splits must stand.
+    # A model's grades were kept only in the train split, so such data cannot be split again or pooled.
     return Labelled(merged, scale, generated, fixed_splits or bool(by_model.any()))
 
 
+def _pair_keys(queries: list[str], titles: list[str], fields: dict[str, list[str]], rated: np.ndarray) -> list[object]:
+    """A key that is equal for the rows of one pair, and None for a row with no rating.
+
+    A grade is for the title that its rater saw, so an id with two titles makes two pairs.
+    """
+    ids, products = fields.get("product_id", [""] * len(titles)), fields.get(TITLE_FIELDS, titles)
+    rows = zip(queries, ids, titles, products, rated, strict=True)
+    return [(query, id, fold(title) if id else product) if ok else None for query, id, title, product, ok in rows]
+
+
 def _hold_out_only_people(ratings: np.ndarray, by_model: np.ndarray, splits: np.ndarray, source: str) -> np.ndarray:
-    """Beside people's grades, a model's may train a stage but not calibrate or test it."""
+    """Remove a model's ratings from the calibration and test rows, unless no person gave any rating."""
     if (by_model == (ratings >= 0)).all():
         say(f"A model gave every grade in {source}, so accuracy here means agreement with that model.")
         return ratings
@@ -195,7 +198,8 @@ def labelled_table(
 
     ``shares`` are the votes with averages divided between their grades, if there are averages.
     """
-    counts, shares = votes.sum(1), votes if shares is None else shares
+    counts = votes.sum(1)
+    shares = votes if shares is None else shares
     merged = {
         "query": pa.array(queries, pa.large_string()).take(firsts),
         "title": pa.array(titles, pa.large_string()).take(firsts),

@@ -21,7 +21,7 @@ TITLE_FIELDS = "title:fields"
 JUDGE = "judge:"
 """Marks a field that holds a judge's answers. Pairs that lack its column count as not graded by that judge yet."""
 BOUNDARY, AFTER_NAME = "\x1f", "\x1e"
-"""These divide that field. Python counts both as white space, so no cleaned text holds them."""
+"""The separators inside `TITLE_FIELDS`. Python counts both as white space, so no cleaned text holds them."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Pairs:
 
     @property
     def short_titles(self) -> list[str]:
-        """Each title alone, without the other columns of ``columns.title``; all of them where it is empty."""
+        """Each title without the other columns of ``columns.title``, unless the title's own column is empty."""
         rows = zip(self.named_fields, self.titles, strict=True)
         return [(columns and columns[_title_column(tuple(columns))]) or title for columns, title in rows]
 
@@ -93,7 +93,7 @@ class Pairs:
 
 @cache
 def _title_column(names: tuple[str, ...]) -> str:
-    """The column that is the title proper: the first that is called so, or else the first of all."""
+    """The first column that is named like a title, or else the first of all."""
     for pattern in (r".*title", r"((product|item)[ _.-]?)?name"):
         if found := [name for name in names if re.fullmatch(pattern, fold(name)) and "subtitle" not in fold(name)]:
             return found[0]

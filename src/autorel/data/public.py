@@ -69,17 +69,18 @@ def read_wands(folder: str | None) -> pa.Table:
 
 
 def _joined(left: pa.Table, right: pa.Table, keys: list[str]) -> pa.Table:
+    """A left join that keeps the order of the rows, which Arrow's own does not."""
     numbered = left.append_column("row", pa.array(np.arange(len(left))))
     return numbered.join(right, keys, join_type="left outer").sort_by("row").drop_columns("row")
 
 
 def _files(folder: str | None, url: str, checksums: dict[str, str]) -> list[Path]:
+    """The files that ``checksums`` names, from anywhere under ``folder``, or else downloaded."""
     if folder is None:
         return [_download(url, name, checksum) for name, checksum in checksums.items()]
     paths = []
     for name in checksums:
-        path = next(iter(sorted(Path(folder).rglob(name))), None)
-        if path is None:
+        if (path := min(Path(folder).rglob(name), default=None)) is None:
             raise AutorelError(f"There is no {name} under {folder}. Leave data.path out to download it.")
         paths.append(path)
     return paths

@@ -49,17 +49,17 @@ class RatingColumns:
                 counts[label.strip()] += count
         return counts
 
+    def first_row(self, code: int) -> str:
+        """Where ``labels[code]`` first occurs, for a message."""
+        return f"{self.origin}, row {np.argmax((self.codes == code).any(1)) + 1}"
+
     def encode(self, scale: Scale) -> np.ndarray:
         """A (rows, raters) array of indices into the scale, with -1 for no grade. An average takes the nearest."""
         return nearest(self.positions(scale))
 
     def positions(self, scale: Scale) -> np.ndarray:
         """As `encode`, but as floats: an average lies between the indices of two grades."""
-
-        def first_row(code: int) -> str:
-            return f"{self.origin}, row {np.argmax((self.codes == code).any(1)) + 1}"
-
-        return scale.positions(self.labels, first_row)[self.codes]
+        return scale.positions(self.labels, self.first_row)[self.codes]
 
 
 def nearest(positions: np.ndarray) -> np.ndarray:
@@ -68,6 +68,7 @@ def nearest(positions: np.ndarray) -> np.ndarray:
 
 
 def _encodable(column: pa.ChunkedArray) -> pa.Array:
+    """Numbers and text as they are, and any other type as text, since Arrow's functions take few other types."""
     if pa.types.is_floating(column.type) or column.type in (pa.string(), pa.int64()):
         return column.combine_chunks()
     return pa.array(texts(column), pa.string())
@@ -81,8 +82,8 @@ def _graded_by_model(table: pa.Table, names: Sequence[str]) -> np.ndarray:
     source = find_column(table, "confidence") if source is None else source
     if is_grade.any() and source is not None:
         # The cell is empty in the rows of a people's file that was read together with annotate's output.
-        cells = pc.utf8_lower(pc.utf8_trim_whitespace(source.cast(pa.string()).fill_null("")))
-        mask[:, is_grade] = ~pc.is_in(cells, pa.array(["", HUMAN])).to_numpy()[:, None]
+        cells = pc.utf8_lower(pc.utf8_trim_whitespace(_encodable(source).cast(pa.string()).fill_null("")))
+        mask[:, is_grade] = ~pc.is_in(cells, pa.array(["", HUMAN])).to_numpy(zero_copy_only=False)[:, None]
     return mask
 
 
@@ -92,10 +93,12 @@ def median_ratings(pairs: np.ndarray, grades: np.ndarray, by_model: np.ndarray) 
     The arguments have an entry for each rating, and ``pairs`` holds any integers that identify them. Returns the
     indices of the ratings that count, sorted by pair and then by grade, and the index of each pair's median.
     """
-    counted = np.flatnonzero(~by_model | ~np.isin(pairs, pairs[~by_model]) if by_model.any() else ~by_model)
+    overruled = by_model & np.isin(pairs, pairs[~by_model]) if by_model.any() else by_model
+    counted = np.flatnonzero(~overruled)
     counted = counted[np.lexsort((grades[counted], pairs[counted]))]
     starts = np.flatnonzero(np.diff(pairs[counted], prepend=-1))
-    return counted, counted[starts + (np.diff(starts, append=len(counted)) - 1) // 2]
+    sizes = np.diff(starts, append=len(counted))
+    return counted, counted[starts + (sizes - 1) // 2]
 
 
 def merge_ratings(

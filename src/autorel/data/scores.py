@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from autorel.console import say
-from autorel.data.conversions import Cells, Conversion, GradeConversion, ScoreConversion, numbered, scale_of
+from autorel.data.conversions import Cells, Conversion, GradeConversion, ScoreConversion, scale_of
 from autorel.data.grades import Scale, infer_scale
 from autorel.data.kept_columns import with_kept_columns
 from autorel.data.pairs import read_fields, with_fields
@@ -123,8 +123,9 @@ def read_score_table(
         table = table.append_column("title", pa.array(texts(titles)))
     table = with_fields(table, read_fields(source, Columns(), fields))
     own = [name for name in source.column_names if STAGE_COLUMN.fullmatch(name.strip())]
+    reported = (splits == TEST) | (TEST not in splits)
     table = with_kept_columns(
-        table, source, ["query", "title", "label", "split", *own], wanted=(splits == TEST) | (TEST not in splits)
+        table, source, ["query", "title", "label", "split", *own], np.arange(len(table)), reported
     )
     if trained := int((splits == TRAIN).sum()):
         say(f"Left out the {trained:,} training rows of {path}.")
@@ -173,11 +174,11 @@ def _grade_count(stages: dict[str, StageColumns], path: str) -> int | None:
 
 
 def _labels(cells: list[str], scale: Scale | None, count: int | None, path: str) -> tuple[np.ndarray, Scale]:
-    """The labels and their scale. They may be grades or numbers from 0; beside probabilities, numbers come first."""
-    scale = scale or (numbered(count) if count else infer_scale(cells, path))
+    """The labels and their scale. A label is a grade or its index; with ``count`` probabilities, an index wins."""
+    scale = scale or (Scale.numbered(count) if count else infer_scale(cells, path))
     if count and len(scale) != count:
         raise AutorelError(f"{path} has {count} grades, and grades={scale} names {len(scale)}.")
-    choices = [numbered(count), scale] if count else [scale, numbered(len(scale))]
+    choices = [Scale.numbered(count), scale] if count else [scale, Scale.numbered(len(scale))]
     labels = scale_of(cells, choices).encode(cells, path, "Correct it, or list all grades with grades=[…].")
     if (labels < 0).any():
         raise AutorelError(f"{path}, row {np.argmax(labels < 0) + 1}: there is no label. Remove rows that have none.")

@@ -23,7 +23,7 @@ def is_few(queries: int, pairs: int, trains: bool) -> bool:
 
 
 def _uniform(hashes: np.ndarray, word: int) -> np.ndarray:
-    """One of four independent numbers in [0, 1) that each hash holds."""
+    """A number in [0, 1) from one of the four 16-bit words of each hash. Different words are independent."""
     return ((hashes >> np.uint64(16 * word)) & np.uint64(0xFFFF)) / 65536
 
 
@@ -58,8 +58,8 @@ def _stated_by_query(queries: Sequence[str], hashes: np.ndarray, stated: Sequenc
     of_query = np.full(len(own), -1)
     np.maximum.at(of_query, groups, own)
     given = of_query[groups]
-    if len(torn := np.flatnonzero((own >= 0) & (own != given))):
-        row = torn[0]
+    if len(conflicts := np.flatnonzero((own >= 0) & (own != given))):
+        row = conflicts[0]
         raise AutorelError(
             f"The query {queries[row]!r} is in both the {SPLITS[own[row]]} and the {SPLITS[given[row]]} split, "
             "which would flatter the results. Keep each query in one split, or remove the split column."
@@ -78,7 +78,7 @@ def require_enough(queries: Sequence[str], splits: np.ndarray, needed: Sequence[
 
 
 def validation_rows(queries: Sequence[str]) -> np.ndarray:
-    """A mask of the training rows that only judge checkpoints: whole queries, a tenth of them at most."""
+    """A mask of the training rows that are held out to choose a checkpoint: whole queries, up to about a tenth."""
     position = _uniform(query_hashes(queries), 1)
     share = min(VALIDATION_SHARE, VALIDATION_ROWS / len(position))
     return position <= max(share, position.min())

@@ -4,6 +4,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from autorel.errors import AutorelError
+from autorel.tables.cells import is_text, texts
 from autorel.tables.columns import Columns, find_column
 from autorel.tables.text import fold
 
@@ -12,7 +13,8 @@ def require_varied_titles(table: pa.Table, columns: Columns, source: str, rows_p
     """Refuse a title column that holds one text throughout, such as the task's title in a crowd platform's export.
 
     The table may really hold one product against many queries. So it is refused only if another column with "title"
-    in its name does vary, or if it has several queries, no single product id, and ``rows_per_query`` rows for each.
+    in its name does vary, or if there are several queries with ``rows_per_query`` rows each. A table with a single
+    product id is never refused.
     """
     names = columns.names("title")
     own = [find_column(table, name) for name in names]
@@ -35,7 +37,7 @@ def require_varied_titles(table: pa.Table, columns: Columns, source: str, rows_p
 
 
 def _distinct(column: pa.ChunkedArray | None) -> int:
-    """The number of different values; 0 for a column that is absent, or holds lists or records."""
-    if column is None or pa.types.is_nested(column.type) or pa.types.is_null(column.type):
+    """The number of different values; 0 for a column that is absent."""
+    if column is None:
         return 0
-    return pc.count_distinct(column.cast(pa.large_string())).as_py()
+    return pc.count_distinct(column).as_py() if is_text(column) else len(set(texts(column)) - {""})

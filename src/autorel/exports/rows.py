@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 
 from autorel.console import say
+from autorel.data.grades import Scale
 from autorel.data.scores import SUM_TOLERANCE
 from autorel.errors import AutorelError
 from autorel.qrels.catalogue import Catalogue, product_of, query_of
 from autorel.qrels.grading import ContinuousScale, Grading
 from autorel.qrels.inputs import PRODUCT, QUERY, Entity
 from autorel.qrels.judgements import Judgements
-from autorel.qrels.keys import KeyIndex
 from autorel.qrels.ratings import Ratings
 from autorel.tables.cells import to_numbers
 from autorel.tables.columns import find_column
@@ -40,28 +40,14 @@ class ExportRows:
     ) -> None:
         self.files, self.catalogue, self.grading = files, catalogue, grading
         self.numbers = np.array(numbers or grading.scale.numbers or range(len(grading.scale)), float)
-        graded = [ratings.encode(grading.scale).max(1) >= 0 for ratings in files]
-        if min_confidence is not None and not any(ratings.source.holds("confidence") for ratings in files):
-            name = files[0].source.file.name
-            raise AutorelError(
-                f"min_confidence would have no effect, as {name} has no column 'confidence'. Leave it out."
-            )
-        kept = [mask & _confident(ratings, mask, min_confidence) for mask, ratings in zip(graded, files, strict=True)]
-        total, with_grade, left = sum(map(len, graded)), sum(map(np.sum, graded)), sum(map(np.sum, kept))
-        if total > with_grade:
-            say(f"Left out {total - with_grade:,} of {total:,} rows, which have no grade.")
-        if with_grade > left:
-            say(f"Left out {with_grade - left:,} of {total:,} rows, whose confidence is under {min_confidence:g}.")
-        if not left:
-            raise AutorelError("No row is left to export." + (" Lower min_confidence." if with_grade else ""))
-        labels = Judgements.read(files, catalogue, grading.scale, kept)
+        labels = Judgements.read(files, catalogue, grading.scale, _kept_rows(files, grading.scale, min_confidence))
         order = np.lexsort((labels.rows, query_of(labels.pairs)))
         self.pairs, self.grades, self._rows = labels.pairs[order], labels.grades[order], labels.rows[order]
         self._by_model, self._expected = labels.by_model[order], expected
         self.ratings = self.values(self.numbers)
 
     def values(self, of_grades: np.ndarray) -> np.ndarray:
-        """Each row's value, given one for each grade."""
+        """Each row's value, given a value for each grade."""
         values = of_grades[self.grades]
         if self._expected:
             values[self._by_model] = (self._probabilities @ of_grades).round(EXPECTED_DECIMALS)
@@ -98,18 +84,13 @@ class ExportRows:
         """The input's own columns."""
         return concatenate([ratings.source.table for ratings in self.files]).take(self._rows)
 
-    def _index(self, entity: Entity) -> tuple[KeyIndex, np.ndarray]:
-        if entity is QUERY:
-            return self.catalogue.queries, query_of(self.pairs)
-        return self.catalogue.products, product_of(self.pairs)
-
     def keys(self, entity: Entity) -> list[str]:
         """Each row's id, or its text if there are no ids."""
-        index, codes = self._index(entity)
-        return index.keys.take(codes).to_pylist()
+        codes = query_of(self.pairs) if entity is QUERY else product_of(self.pairs)
+        return self.catalogue.index(entity).keys.take(codes).to_pylist()
 
     def ids(self, entity: Entity, format: str) -> list[str]:
-        if not self._index(entity)[0].by_id:
+        if not self.catalogue.index(entity).by_id:
             raise AutorelError(
                 f"format={format} needs {entity.noun} ids, and not every file has a column {entity.id!r}. "
                 f"Name yours with columns.{entity.id}=NAME."
@@ -117,10 +98,9 @@ class ExportRows:
         return self.keys(entity)
 
     def texts(self, entity: Entity) -> list[str]:
-        index, codes = self._index(entity)
-        texts = index.text(codes) if entity is QUERY else self.catalogue.titles(self.pairs)
+        texts = self.catalogue.text(entity, self.pairs)
         if "" in texts:
-            raise index.no_text(index.shown(codes[texts.index("")]))
+            raise self.catalogue.index(entity).no_text(repr(self.keys(entity)[texts.index("")]))
         return texts
 
     def by_query(self, format: str, ratings: Sequence[float]) -> list[RatedQuery]:
@@ -143,10 +123,28 @@ class ExportRows:
         return self.ratings.astype(int).tolist()
 
 
-def _confident(ratings: Ratings, graded: np.ndarray, minimum: float | None) -> np.ndarray | bool:
+def _kept_rows(files: Sequence[Ratings], scale: Scale, min_confidence: float | None) -> list[np.ndarray]:
+    """For each file, a mask of the rows that have a grade and enough confidence. A message counts the rest."""
+    kept = graded = [ratings.encode(scale).max(1) >= 0 for ratings in files]
+    if min_confidence is not None:
+        if not any(ratings.source.holds("confidence") for ratings in files):
+            name = files[0].origin
+            raise AutorelError(
+                f"min_confidence would have no effect, as {name} has no column 'confidence'. Leave it out."
+            )
+        kept = [mask & _confident(ratings, mask, min_confidence) for mask, ratings in zip(graded, files, strict=True)]
+    total, with_grade, left = sum(map(len, graded)), sum(map(np.sum, graded)), sum(map(np.sum, kept))
+    if total > with_grade:
+        say(f"Left out {total - with_grade:,} of {total:,} rows, which have no grade.")
+    if with_grade > left:
+        say(f"Left out {with_grade - left:,} of {total:,} rows, whose confidence is under {min_confidence:g}.")
+    if not left:
+        raise AutorelError("No row is left to export." + (" Lower min_confidence." if with_grade else ""))
+    return kept
+
+
+def _confident(ratings: Ratings, graded: np.ndarray, minimum: float) -> np.ndarray | bool:
     """A mask of the rows whose confidence reaches ``minimum``. People's grades need no confidence."""
-    if minimum is None:
-        return True
     name, column = ratings.source.file.name, find_column(ratings.source.table, "confidence")
     by_people = ~ratings.by_model.any(1)
     if column is None:

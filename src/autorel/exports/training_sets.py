@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import islice
+from math import isnan
 
 import numpy as np
 import pyarrow as pa
@@ -29,7 +30,7 @@ def pairs(graded: ExportRows) -> pa.Table:
 
 
 def likeness(queries: Sequence[str], titles: Sequence[str]) -> np.ndarray:
-    """The share of a query's character trigrams that its title has, which needs no spaces between words."""
+    """The share of each query's character trigrams that are in its title. This also works for text without spaces."""
     grams = {}
     for query in set(queries):
         padded = f" {fold(query)} "
@@ -103,12 +104,15 @@ def groups(graded: ExportRows, format: str, features: Sequence[str]) -> tuple[pa
 
 
 def libsvm(table: pa.Table, features: Sequence[str], format: str) -> bytes:
-    """XGBoost reads the group from each line, and an absent feature as missing. LightGBM reads that as zero."""
+    """LibSVM text. A missing value is left out for XGBoost, but is nan for LightGBM, which would assume a zero."""
     lines = []
     columns = (table[name].to_pylist() for name in ("relevance", "qid", *features))
     for relevance, qid, *values in zip(*columns, strict=True):
-        cells = [f"{index}:{value!r}" for index, value in enumerate(values) if format == "lightgbm" or value == value]
-        lines.append(" ".join([str(relevance), *([f"qid:{qid}"] if format == "xgboost" else []), *cells]) + "\n")
+        if format == "xgboost":
+            cells = [f"qid:{qid}", *(f"{index}:{value!r}" for index, value in enumerate(values) if not isnan(value))]
+        else:
+            cells = [f"{index}:{value!r}" for index, value in enumerate(values)]
+        lines.append(f"{relevance} {' '.join(cells)}\n")
     return "".join(lines).encode()
 
 

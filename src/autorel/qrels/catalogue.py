@@ -8,9 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from autorel.errors import AutorelError
-from autorel.qrels.inputs import PRODUCT, QUERY, InputTable
+from autorel.qrels.inputs import PRODUCT, QUERY, Entity, InputTable
 from autorel.qrels.keys import KeyIndex
 from autorel.tables.text import fold
+
+
+def pair_of(queries: np.ndarray, products: np.ndarray) -> np.ndarray:
+    """One int64 for each pair of codes. The query's is in the high half, so pairs sort by query."""
+    return queries.astype(np.int64) << 32 | products
 
 
 def query_of(pairs: np.ndarray) -> np.ndarray:
@@ -22,7 +27,7 @@ def product_of(pairs: np.ndarray) -> np.ndarray:
 
 
 class Catalogue:
-    """A pair is one int64, with the query's code above the product's, so pairs sort by query."""
+    """``sources`` are the runs and labels. ``queries`` and ``products`` are the files that give ids their text."""
 
     def __init__(
         self,
@@ -33,8 +38,11 @@ class Catalogue:
     ) -> None:
         self.queries = KeyIndex(QUERY, sources, queries, queries_by_text)
         self.products = KeyIndex(PRODUCT, sources, products)
-        if self.queries.by_id:  # Files that each number their own queries from 1 must not be joined by those numbers.
+        if self.queries.by_id:  # Refuse files that use one id for different queries, as when each counts from 1.
             self.queries.only_texts(self.queries.texts_by_id(self.queries.keys, [*queries, *sources]))
+
+    def index(self, entity: Entity) -> KeyIndex:
+        return self.queries if entity is QUERY else self.products
 
     def pairs(self, source: InputTable, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
         """The pair of each row, or of some rows."""
@@ -42,7 +50,7 @@ class Catalogue:
             if index.blank >= 0 and (blank := index.codes[source][rows] == index.blank).any():
                 where = source.where(int(np.argmax(blank)), rows)
                 raise AutorelError(f"{where} has no {index.role}. Fill it in, or remove the row.")
-        return self.queries.codes[source][rows].astype(np.int64) << 32 | self.products.codes[source][rows]
+        return pair_of(self.queries.codes[source][rows], self.products.codes[source][rows])
 
     def titles(self, pairs: np.ndarray, strict: bool = True) -> list[str]:
         """Each pair's title; empty if no file has one. An ambiguous one is an error if ``strict``, or else empty."""
@@ -86,8 +94,12 @@ class Catalogue:
             own_titles = [title for title, _ in own if title]
             yield own_titles or [title for title, locale in of_product[product] if locale in locales]
 
+    def text(self, entity: Entity, pairs: np.ndarray) -> list[str]:
+        """Each pair's query or title; empty if no file has it."""
+        return self.queries.text(query_of(pairs)) if entity is QUERY else self.titles(pairs)
+
     def texts(self, pairs: np.ndarray) -> tuple[list[str], list[str]]:
-        return self.queries.text(query_of(pairs)), self.titles(pairs)
+        return self.text(QUERY, pairs), self.text(PRODUCT, pairs)
 
     def columns(self, pairs: np.ndarray) -> dict[str, pa.Array]:
         """The ids and texts of pairs, as far as the files have them."""

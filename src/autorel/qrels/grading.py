@@ -1,4 +1,4 @@
-"""The scale that some labels are on, what each grade is worth, and which grades count as relevant."""
+"""The scale that some labels are on, each grade's gain, and which grades count as relevant."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,14 +11,15 @@ from autorel.errors import AutorelError
 from autorel.qrels.ratings import Ratings
 from autorel.tables.text import as_text
 
-SIGNIFICANCE = 0.001
+BY_CHANCE = 0.001
+"""A file is taken to be on another scale if its labels are less likely than this."""
 
 
 class ContinuousScale(Scale):
     """Fractional labels, such as a click model's. Each different number is a grade, and there may be any number."""
 
     def __post_init__(self) -> None:
-        pass
+        """There is no limit on the number of grades."""
 
     def __str__(self) -> str:
         return f"[{self.names[0]} to {self.names[-1]}]"
@@ -44,10 +45,10 @@ class Grading:
 
     @classmethod
     def of(cls, scale: Scale, gains: Sequence[float] | None = None, relevant: str | None = None) -> "Grading":
-        # As in trec_eval, a grade is its own gain, and one below zero costs nothing.
+        # As in trec_eval, a grade is its own gain by default, and a negative grade has the gain 0.
         own = np.maximum(scale.numbers or np.arange(len(scale), dtype=float), 0)
         if gains is None and own[0] >= own[-1]:
-            raise AutorelError(f"The grades {scale} do not rise from worst to best. Give their worth with gains=[…].")
+            raise AutorelError(f"The grades {scale} do not rise from worst to best. Give each a gain with gains=[…].")
         if gains is not None and (len(gains) != len(scale) or gains[0] >= gains[-1]):
             raise AutorelError(
                 f"gains= needs a number for each of the grades {scale}, from worst to best. "
@@ -98,7 +99,10 @@ def choose_scale(
 
 
 def _numbered_scale(seen: set[int], size: int | None) -> Scale:
-    """As in trec_eval there is a grade 0, since files often list only what is relevant. Gains may imply others."""
+    """The grades that were seen and 0, since files often list only relevant products.
+
+    With ``size`` gains, it is the first of a few usual scales of that size that holds all the grades seen.
+    """
     grades = seen | {0}
     if size:
         candidates = [grades, seen, set(range(size)), set(range(min(seen), min(seen) + size))]
@@ -125,10 +129,13 @@ def _refuse_binary_beside_graded(files: Sequence[Ratings], counts: Counter[str |
     higher = sum(count for value, count in counts.items() if isinstance(value, float) and value > 1)
     for file in files:
         own = count_values(file.spellings)
-        if higher and set(own) == {0, 1} and (1 - higher / (counts - own).total()) ** own.total() < SIGNIFICANCE:
+        if not higher or set(own) != {0, 1}:
+            continue
+        chance_of_no_higher = (1 - higher / (counts - own).total()) ** own.total()
+        if chance_of_no_higher < BY_CHANCE:
             raise AutorelError(
                 f"{file.origin} has only the grades 0 and 1, and the other labels go higher, so they seem to "
-                "be on two scales. Bring them to one, or if they are on one, list its grades with grades=[…]."
+                "be on two scales. Convert one file. If they do share a scale, list its grades with grades=[…]."
             )
 
 

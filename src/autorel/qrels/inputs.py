@@ -10,11 +10,11 @@ import pyarrow.compute as pc
 
 from autorel.data.titles import require_varied_titles
 from autorel.errors import AutorelError
-from autorel.tables.cells import EXACT_IN_A_FLOAT, to_values
+from autorel.tables.cells import EXACT_IN_A_FLOAT, is_text, to_values
 from autorel.tables.columns import RATER, Columns, IfPresent, Needs, find_column, has_columns
 from autorel.tables.files import File
 from autorel.tables.formats import TREC_QRELS, TREC_RUN, LineFormat
-from autorel.tables.reading import concatenate, format_of, read_batches, refusing_damage
+from autorel.tables.reading import format_of, read_table, refusing_damage
 from autorel.tables.text import fold, joined_text
 
 USUAL = Columns()
@@ -36,7 +36,7 @@ PRODUCT = Entity("product", "product_id", "title", "products")
 
 @dataclass(frozen=True, eq=False)
 class InputTable:
-    """``columns`` has the user's name for each role, or the usual one where this file lacks the user's."""
+    """A file's rows. ``columns`` has the user's name for each role, or the usual one where the file lacks that."""
 
     file: File
     table: pa.Table
@@ -48,16 +48,18 @@ class InputTable:
         return len(self.table)
 
     def holds(self, *names: str) -> bool:
+        """Whether the file has columns of all these names."""
         return has_columns(self.table.column_names, [{name: ""} for name in names])
 
     def has(self, role: str) -> bool:
+        """Whether the file has the columns of a role, such as ``"title"``."""
         return self.holds(*self.columns.names(role))
 
     def strings(self, name: str) -> pa.ChunkedArray:
         """A column as text, with an empty text for an empty cell."""
         column = find_column(self.table, name)
         assert column is not None
-        if column.type in (pa.string(), pa.large_string()) or pa.types.is_integer(column.type):
+        if is_text(column) or pa.types.is_integer(column.type):
             return column.cast(pa.string()).fill_null("")
         return pa.chunked_array([[joined_text(value) for value in to_values(column)]], pa.string())
 
@@ -68,7 +70,7 @@ class InputTable:
         if not self.trec:
             ids = pc.utf8_trim_whitespace(ids)
             self._refuse_rounded_ids(name, ids)
-        # The first rows settle it for most files, which spares a pass over millions of ids.
+        # In most files the first rows already show that there is no .0, which spares a pass over millions of ids.
         if all(pc.all(pc.match_substring_regex(part, r"^(-?\d+\.0)?$")).as_py() for part in (ids[:100], ids)):
             return pc.utf8_slice_codeunits(ids, 0, -2)
         return ids
@@ -112,13 +114,13 @@ class InputTable:
         return f"{self.file.name}, row {np.arange(len(self))[among][row] + 1}"
 
 
-def needs_of(content: str, columns: Columns) -> Needs:
+def _entities_in(content: str) -> list[Entity]:
+    return [entity for entity in (QUERY, PRODUCT) if content in ("labels", "runs", entity.key)]
+
+
+def _needs_of(content: str, columns: Columns) -> Needs:
     """What a file of "labels", "runs", "queries" or "products" must have, and the columns that it may have."""
-    needs = [
-        columns.either(entity.id, entity.text)
-        for entity in (QUERY, PRODUCT)
-        if content in ("labels", "runs", entity.key)
-    ]
+    needs = [columns.either(entity.id, entity.text) for entity in _entities_in(content)]
     if content == "labels":
         return [*needs, IfPresent(dict.fromkeys([*columns.names("label"), "label"], "columns.label")), RATER]
     return [*needs, IfPresent(score="rank", rank="rank")] if content == "runs" else needs
@@ -126,16 +128,16 @@ def needs_of(content: str, columns: Columns) -> Needs:
 
 def read_input(file: File, columns: Columns, encoding: str, content: str) -> InputTable:
     """Read a file of "labels", "runs", "queries" or "products", in any format."""
-    needs = needs_of(content, columns)
+    needs = _needs_of(content, columns)
     if isinstance(format := format_of(file, needs, encoding), LineFormat):
         with refusing_damage(file):  # Whole, since batches would only slow down a run of millions of lines.
             table = format.read(file, encoding)
         source = InputTable(file, table, USUAL, trec=format in (TREC_RUN, TREC_QRELS), is_run=content == "runs")
     else:
-        table = concatenate(list(read_batches(file, needs, encoding)))
+        table = read_table(file, needs, encoding)
         source = InputTable(file, table, columns.found_in(table), is_run=content == "runs")
-        for entity in (QUERY, PRODUCT):
-            if content in ("labels", "runs", entity.key) and not source.has(entity.id) and not source.has(entity.text):
+        for entity in _entities_in(content):
+            if not source.has(entity.id) and not source.has(entity.text):
                 raise AutorelError(f"{file.name} lacks one of the columns {columns.names(entity.text)}. Add it.")
         if content != "queries":
             require_varied_titles(table, source.columns, file.name, rows_per_query=2)

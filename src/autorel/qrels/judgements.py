@@ -67,10 +67,11 @@ class Judgements:
         return np.flatnonzero(np.bincount(query_of(self.pairs)))
 
     def of(self, pairs: np.ndarray) -> np.ndarray:
+        """Each pair's grade, or `UNJUDGED`."""
         return np.append(self.grades, UNJUDGED)[find(pairs, self.pairs)]
 
     def plus(self, pairs: np.ndarray, grades: np.ndarray) -> "Judgements":
-        """With some further pairs, which are sorted, graded by a model, and come from no file."""
+        """A copy with a model's grades for some new ``pairs``, which must be sorted."""
         pairs, grades = pairs[grades >= 0], grades[grades >= 0]
         at = np.searchsorted(self.pairs, pairs)
         return Judgements(

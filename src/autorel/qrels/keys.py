@@ -37,7 +37,7 @@ class KeyIndex:
             self.codes[lookup] = pc.index_in(self._keys_in(lookup), self.keys).fill_null(-1).to_numpy()
         if not self.by_id:
             self._merge_spellings()
-        self.blank: int = pc.index(self.keys, "").as_py()
+        self.blank: int = pc.index(self.keys, "").as_py()  # The code of an empty cell, or -1 if there is none.
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -59,7 +59,7 @@ class KeyIndex:
         """Give one code to texts that differ only in letter case or width, unless one file uses both."""
         folded = pa.array([fold(text) for text in self.keys.to_pylist()], pa.string())
         groups = folded.dictionary_encode().indices.to_numpy()
-        # Labels often spell one query in several ways, so where there are runs only they can keep queries apart.
+        # Labels often spell one query in several ways. So if there are runs, only a run's spellings stay apart.
         runs = [source for source in self.sources if source.is_run and self.entity is QUERY]
         apart = np.zeros(len(self), bool)
         for source in runs or self.sources:

@@ -12,7 +12,7 @@ from autorel.console import say
 from autorel.data.joining import Joiner
 from autorel.data.pairs import IDS, TITLE_FIELDS, is_optional, read_fields
 from autorel.errors import AutorelError
-from autorel.qrels.catalogue import Catalogue, product_of
+from autorel.qrels.catalogue import Catalogue, pair_of, product_of
 from autorel.qrels.inputs import LOCALE_COLUMNS, PRODUCT, QUERY, USUAL, Entity, InputTable, read_input
 from autorel.qrels.keys import KeyIndex
 from autorel.tables.cells import texts
@@ -25,7 +25,7 @@ PANDAS_INDEX = "__index_level_0__"
 
 
 class Lookups(Joiner):
-    """Fills in what a table lacks: whole columns, and empty cells of its query and title. Its own text stands.
+    """Fills in what a table lacks: whole columns, and empty cells of its query and title. Its own text is kept.
 
     ``given`` holds this command's tables for each entity. The ``remembered`` ones are read only for a table that has
     ids but lacks their text, or one of the ``fields`` that stages read. Only these tables stay in memory.
@@ -87,21 +87,17 @@ class Lookups(Joiner):
             return {column: cells[:0] for column, cells in columns if not source.holds(column)}
         keys = _keys_only(source)
         catalogue = Catalogue([keys], lookups.get(QUERY, ()), lookups.get(PRODUCT, ()))
-        joined: dict[str, tuple[str, pa.ChunkedArray]] = {}
+        joined: dict[str, tuple[str, pa.ChunkedArray]] = {}  # By folded name.
         for entity in entities:
-            index = catalogue.queries if entity is QUERY else catalogue.products
-            own = source.text(entity) if source.has(entity.text) else [""] * len(table)
-            empty = np.array([not text for text in own], bool)
-            found = np.array(own, object)
-            if entity is QUERY:
-                found[empty] = index.text(index.codes[keys][empty])
-            else:
-                pairs = catalogue.queries.codes[keys].astype(np.int64) << 32 | index.codes[keys]
-                found[empty] = catalogue.titles(pairs[empty])
-            self._report_missing(index, index.codes[keys][found == ""])
+            index, codes = catalogue.index(entity), catalogue.index(entity).codes[keys]
+            text = np.array(source.text(entity) if source.has(entity.text) else [""] * len(table), object)
+            empty = text == ""
+            pairs = pair_of(catalogue.queries.codes[keys], catalogue.products.codes[keys])[empty]
+            text[empty] = catalogue.text(entity, pairs)
+            self._report_missing(index, codes[text == ""])
             text_columns = set(map(fold, self.columns.names(entity.text)))
             for lookup in lookups[entity]:
-                rows = matching_rows(index, lookup, index.codes[keys], found.tolist())
+                rows = _matching_rows(index, lookup, codes, text.tolist())
                 for column, cells in self._columns_of(lookup, entity):
                     taken = cells.take(pa.array(rows, mask=rows < 0))
                     if fold(column) in joined:
@@ -133,7 +129,7 @@ class Lookups(Joiner):
     def _columns_of(self, lookup: InputTable, entity: Entity) -> Iterator[tuple[str, pa.ChunkedArray]]:
         """A lookup's columns that describe the entity. Its text takes the name that the user gave for that role.
 
-        A file of graded pairs can serve as a lookup, and must not lend one pair's other half or grade to another.
+        A file of graded pairs can serve as a lookup. Its grades, and a product's queries, are then left out.
         """
         roles = [role for role in vars(self.columns) if role != entity.text]
         skipped = {fold(name) for role in roles for each in (self.columns, USUAL) for name in each.names(role)}
@@ -152,7 +148,7 @@ class Lookups(Joiner):
 
 
 def _keys_only(source: InputTable) -> InputTable:
-    """The ids and locales, and text only in place of ids. So no row takes its text from the rows beside it."""
+    """Only the columns that identify each pair, so that an empty title is never filled from the table's other rows."""
     roles = [entity.id if source.has(entity.id) else entity.text for entity in (QUERY, PRODUCT)]
     names = {fold(name) for role in roles for name in source.columns.names(role)} | set(LOCALE_COLUMNS)
     kept = [index for index, name in enumerate(source.table.column_names) if fold(name) in names]
@@ -167,7 +163,7 @@ def _filled(column: pa.ChunkedArray, other: pa.ChunkedArray, empty: np.ndarray |
     return pc.if_else(rows, other, column)
 
 
-def matching_rows(index: KeyIndex, table: InputTable, codes: np.ndarray, chosen: Sequence[str]) -> np.ndarray:
+def _matching_rows(index: KeyIndex, table: InputTable, codes: np.ndarray, chosen: Sequence[str]) -> np.ndarray:
     """For each code, the table's row that has its ``chosen`` text, or else its first row; -1 if there is none."""
     rows = np.where(codes == index.blank, -1, index.first_rows(table)[codes])
     own = index.codes[table]
@@ -186,7 +182,7 @@ def title_fields(catalogue: Catalogue, pairs: np.ndarray, titles: Sequence[str])
     index, found = catalogue.products, [""] * len(pairs)
     for table in (*index.lookups, *index.sources):
         if len(table.columns.names("title")) > 1:
-            rows = matching_rows(index, table, product_of(pairs), titles)
+            rows = _matching_rows(index, table, product_of(pairs), titles)
             held = np.flatnonzero(rows >= 0)
             fields = read_fields(table.table.take(rows[held]), table.columns, [TITLE_FIELDS])[TITLE_FIELDS]
             for at, title, value in zip(held.tolist(), table.text(PRODUCT, rows[held]), fields, strict=True):

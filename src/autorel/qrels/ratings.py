@@ -25,7 +25,7 @@ class Ratings(RatingColumns):
         self.source = source
 
     def given_by(self, stages: Sequence[str]) -> bool:
-        """Whether these are ``annotate``'s grades, from no stages but these."""
+        """Whether ``annotate`` wrote these grades, and used only these stages."""
         if not stages or not self.by_model.any() or not self.source.holds("stage"):
             return False
         return set(pc.unique(self.source.strings("stage")).to_pylist()) <= {*stages, HUMAN, ""}
@@ -36,20 +36,23 @@ class Ratings(RatingColumns):
     def encode(self, scale: Scale) -> np.ndarray:
         """Every label must be a grade: rounding a fraction to one would change its gain."""
         # Qrels cannot hold names, so 0, 1, 2 … may stand for the named grades of grades=, from the worst.
-        numbered = Scale(tuple(map(str, range(len(scale))))) if not scale.numbers else scale
-        scale = numbered if not self.fits(scale) and self.fits(numbered) else scale
-        indices = scale.encode(self.labels, lambda code: self.source.where(np.nonzero(self.codes == code)[0][0]))
-        return indices[self.codes]
+        if not scale.numbers and not self.fits(scale) and self.fits(numbered := Scale.numbered(len(scale))):
+            scale = numbered
+        return scale.encode(self.labels, self.first_row)[self.codes]
 
 
 def model_ratings(source: InputTable, ignore: Sequence[str], named: bool, beside_human: bool = False) -> Ratings:
-    """The column ``grade`` of ``annotate``'s output, unless the user ``named`` another; or else the label column."""
+    """A file's grades, whether a model's or people's: the column ``grade`` if it has one, or else the label column.
+
+    The label column wins if the user ``named`` it with ``columns.label``, and in a review queue.
+    """
     name, label = source.file.name, source.columns.names("label")
     annotated = source.holds("stage") or source.holds("confidence")
     # With human=, columns.label names people's column, which annotate may have copied into its output.
     named = named and not (beside_human and annotated)
     is_queue = source.holds("review_id")  # Its 'grade' is only the model's hint to the rater.
-    if not source.holds("grade") or [*map(fold, label)] == ["grade"] or ((named or is_queue) and source.has("label")):
+    label_wins = [*map(fold, label)] == ["grade"] or ((named or is_queue) and source.has("label"))
+    if label_wins or not source.holds("grade"):
         return Ratings(source, label, ignore)
     if source.has("label"):
         if not annotated:

@@ -30,10 +30,11 @@ class RunOrder:
     def read(
         self, source: InputTable, rows: np.ndarray | slice, queries: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray | None]:
-        """The score of each of the ``rows``, highest first, and its rank if the file has ranks to break ties with."""
+        """The score of each of the ``rows``, where higher is better, and its rank if the file has ranks."""
+        # Each column that could give the order, and whether it holds scores. The first that the file has is used.
         named = [] if source.trec else [(self.score, True), (self.rank, False)]
         choices = [*named, ("score", True), ("rank", False)]
-        name, is_score = next(((n, is_score) for n, is_score in choices if n and source.holds(n)), (None, False))
+        name, is_score = next((each for each in choices if each[0] and source.holds(each[0])), (None, False))
         if name is None:
             raise AutorelError(f"{source.file.name} has no column 'score' or 'rank'. Name yours with score= or rank=.")
         values = (_numbers if is_score else _ranks)(source, name)[rows]
@@ -109,7 +110,7 @@ class Run:
         sort_keys = _sort_keys(pairs, scores)
         rows = _first_rows(pairs, sort_keys, given_ranks, catalogue.products.keys, depth)
         ranks = indices_in_groups(query_of(pairs[rows]))
-        ties = np.diff(sort_keys[rows]) == 0
+        ties = np.diff(sort_keys[rows]) == 0  # Whether each result ties with the next.
         if given_ranks is not None:
             ties &= ~(np.diff(given_ranks[rows]) > 0)
         equal_scores = ties & (scores[rows[1:]] == scores[rows[:-1]])
@@ -121,7 +122,8 @@ class Run:
             )
         tied = np.flatnonzero(ties & (ranks[:-1] < depth))
         rounded = ~np.isclose(scores[rows[tied]], scores[rows[tied + 1]], rtol=ROUNDING, atol=0)
-        return cls(name, candidates, pairs[rows[ranks < depth]], ranks[ranks < depth], int(rounded.sum()), empty)
+        top = ranks < depth
+        return cls(name, candidates, pairs[rows[top]], ranks[top], int(rounded.sum()), empty)
 
     def top(self, k: int) -> tuple[np.ndarray, np.ndarray]:
         return self.pairs[self.ranks < k], self.ranks[self.ranks < k]
@@ -158,7 +160,8 @@ def _first_rows(
     """The rows that reach or tie with a query's first ``depth``, in order. Ties go by rank, then by falling id."""
     queries = query_of(pairs)
     sizes = np.bincount(queries)
-    last = np.sort(sort_keys)[np.cumsum(sizes) - sizes + np.minimum(sizes, depth) - 1]
+    starts = np.cumsum(sizes) - sizes
+    last = np.sort(sort_keys)[starts + np.minimum(sizes, depth) - 1]  # Each query's key at the cut.
     # Comparing ids is the slow part, so only results that can make the cut get that far.
     near = np.flatnonzero(sort_keys <= last[queries])
     table = pa.table({"key": sort_keys[near], "id": products.take(product_of(pairs[near]))})
@@ -170,7 +173,7 @@ def _first_rows(
 
 
 def run_names(files: Sequence[File]) -> list[str]:
-    """Each file's stem. Those that share one take their extension, their folder or a number too."""
+    """Each file's name without its extension. Names that clash get the extension, the folder or a number."""
     names = [file.label or file.plain_name.stem for file in files]
     for stem, count in Counter(names).items():
         if count > 1:
