@@ -20,7 +20,7 @@ import pytest
 from fsspec.implementations.arrow import ArrowFSWrapper
 from tenacity import retry, stop_after_delay, wait_fixed
 
-from autorel import AutorelError
+from autorel import AutorelError, export
 from autorel.tables import files
 from autorel.tables.columns import Columns
 from autorel.tables.reading import read_table
@@ -184,6 +184,29 @@ def test_azure_gets_the_file_without_renaming(tmp_path, monkeypatch):
     write_table(TABLE, "abfs://account/shop/out.csv")
     assert [path.name for path in (tmp_path / "shop").iterdir()] == ["out.csv"]
     assert read_table("shop/out.csv", NEEDS) == TABLE
+
+
+@pytest.mark.parametrize(
+    ("keys", "name", "names"),
+    [
+        ({"format": "lightgbm"}, "rank.train", ["rank.train", "rank.train.query"]),
+        ({"format": "opensearch", "nested_limit": 3}, "shop.json", ["shop.1-of-2.json", "shop.2-of-2.json"]),
+    ],
+)
+def test_an_exports_further_files_keep_the_urls_options(tmp_path, monkeypatch, keys, name, names):
+    class Bucket(ArrowFSWrapper):
+        protocol = "s3"
+
+    def place(url):
+        key, options = url.removeprefix("s3://").split("?")
+        assert options == "region=eu-west-1"
+        return Bucket(pyarrow.fs.SubTreeFileSystem(str(tmp_path), pyarrow.fs.LocalFileSystem())), key
+
+    (tmp_path / "shop").mkdir()
+    monkeypatch.setattr(files, "_arrow_place", place)
+    labels = pa.table({"query": ["oak", "elm"], "product_id": ["1", "2"], "title": ["a", "b"], "label": [0, 1]})
+    export(labels, output=f"s3://shop/{name}?region=eu-west-1", **keys)
+    assert sorted(path.name for path in (tmp_path / "shop").iterdir()) == names
 
 
 def test_any_fsspec_store_gets_the_file_and_nothing_else():

@@ -66,6 +66,7 @@ class JobSpec:
 
 
 def run_job(job: JobSpec, labeller: Labeller, restart: bool, scheduler: Scheduler | None = None) -> JobStats:
+    """Start or resume a job, and write its output. Its folder stays only while it holds work to resume."""
     folder = JobFolder(_folder_of(job.output, labeller))
     with exclusively(folder.lock, f"Another job is writing {job.output}. Wait for it, or choose another output."):
         try:
@@ -83,7 +84,7 @@ def run_job(job: JobSpec, labeller: Labeller, restart: bool, scheduler: Schedule
             if not folder.has_work():
                 shutil.rmtree(folder.root, ignore_errors=True)
     if stats.failed or not stats.stages:
-        say(stats.summary(job.output, labeller))
+        say(stats.summary(job.output))
     if stats.failed:
         raise AutorelError(
             f"A stage failed on {stats.failed:,} of {stats.rows:,} rows, which {job.output} has without a grade. "
@@ -102,6 +103,8 @@ def _folder_of(output: str, labeller: Labeller) -> Path:
 
 
 def _identity(job: JobSpec, labeller: Labeller) -> dict[str, str]:
+    """All that the answers depend on. The keys are stored, and an error quotes the one that changed."""
+
     def digest(files: list[File]) -> str:
         return hashlib.sha256("".join(file.digest() for file in files).encode()).hexdigest()
 
@@ -135,6 +138,15 @@ def _resume_or_start(job: JobSpec, labeller: Labeller, folder: JobFolder, restar
         say(f"Carrying on with the unfinished job for {job.output}.")
         return manifest
     folder.clear()
+    manifest = Manifest(identity=identity, chunks=_copy_input(job, labeller, folder), informs=True)
+    if stamps != [file.stamp() for file in job.inputs]:
+        raise AutorelError("The input changed while it was being read. Run the command again once it is complete.")
+    folder.save_manifest(manifest)
+    return manifest
+
+
+def _copy_input(job: JobSpec, labeller: Labeller, folder: JobFolder) -> list[int]:
+    """Check the rows and save them in chunks. Returns each chunk's number of rows."""
     sizes: list[int] = []
     with progress("Reading", None) as update:
         for chunk in map(job.joined, _chunked(job.batches(), job.chunk_rows)):
@@ -145,10 +157,7 @@ def _resume_or_start(job: JobSpec, labeller: Labeller, folder: JobFolder, restar
             folder.write("rows", len(sizes), chunk)
             sizes.append(len(chunk))
             update(sum(sizes), "rows")
-    if stamps != [file.stamp() for file in job.inputs]:
-        raise AutorelError("The input changed while it was being read. Run the command again once it is complete.")
-    folder.save_manifest(manifest := Manifest(identity=identity, chunks=sizes, informs=True))
-    return manifest
+    return sizes
 
 
 def _chunked(batches: Iterator[pa.Table], size: int) -> Iterator[pa.Table]:
@@ -170,6 +179,7 @@ def _chunked(batches: Iterator[pa.Table], size: int) -> Iterator[pa.Table]:
 def _answer(
     chunks: Chunks, sizes: list[int], labeller: Labeller, scheduler: Scheduler | None, output: Output
 ) -> JobStats:
+    """Answer each chunk that no earlier run finished."""
     stats, pending = JobStats(labeller, output), []
     for chunk in range(len(sizes)):
         answers = chunks.folder.read("answers", chunk) if chunks.folder.has("answers", chunk) else None
@@ -181,13 +191,14 @@ def _answer(
     with progress("Labelling", sum(sizes)) as update:
 
         def watch(size: int, stage: int, done: int, total: int) -> None:
-            share = sum(weights[:stage]) + weights[stage] * done / total
-            rate = (stats.rows - stats.earlier + share * size) / (time.monotonic() - stats.began)
-            update(stats.rows + int(share * size), f"{rate:,.0f} a second  {stats.shares()}")
+            # The rows of the present chunk count by the share of its expected time that is done.
+            rows = stats.rows + size * (sum(weights[:stage]) + weights[stage] * done / total)
+            rate = (rows - stats.earlier) / (time.monotonic() - stats.began)
+            update(int(rows), f"{rate:,.0f} a second  {stats.shares()}")
 
         for chunk in scheduler(chunks, pending, labeller) if scheduler and pending else pending:
             stats.add(chunks.answer(chunk, labeller, scheduler is not None, partial(watch, sizes[chunk])))
-            watch(0, 0, 0, 1)
+            watch(size=0, stage=0, done=0, total=1)
     return stats
 
 

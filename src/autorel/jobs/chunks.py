@@ -1,4 +1,4 @@
-"""One chunk of a job, taken through the cascade with every few seconds of scoring saved."""
+"""Taking one chunk of a job through the cascade, and saving its scores every few seconds."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from autorel.jobs.folder import JobFolder
 from autorel.tables.columns import Columns
 
 Watch = Callable[[int, int, int], None]
-"""Is told a stage, how many of a chunk's rows it has scored, and how many it must score."""
+"""Called with a stage, how many of a chunk's rows it has scored, and how many it must score."""
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,9 @@ class Chunks:
         scored_elsewhere: bool = False,
         watch: Watch = lambda stage, done, total: None,
     ) -> tuple[UniquePairs, Routed]:
-        """Saved scores are reused, and only the rest are computed.
+        """Route a chunk's pairs. Saved scores are reused, and only the rest are computed.
 
-        With ``through``, only that stage computes. With ``scored_elsewhere``, none does.
+        With ``through``, only that stage scores pairs. With ``scored_elsewhere``, no stage does.
         """
 
         def score(stage: int, rows: np.ndarray, pairs: Pairs) -> Scored:
@@ -63,9 +63,9 @@ class Chunks:
     def answer(self, chunk: int, labeller: Labeller, scored_elsewhere: bool, watch: Watch) -> pa.Table:
         unique, routed = self.route(chunk, labeller, scored_elsewhere=scored_elsewhere, watch=watch)
         answers = unique.answers(routed, labeller.cascade)
-        plain = unique.pairs.take(np.flatnonzero(~routed.routing.informed))
-        checked = agreement.check(labeller, unique.pairs, self.checked)
-        answers = answers.replace_schema_metadata({"queries": str(len(set(plain.queries))), "agreement": checked})
+        uninformed = unique.pairs.take(np.flatnonzero(~routed.routing.informed))
+        queries, checked = len(set(uninformed.queries)), agreement.check(labeller, unique.pairs, self.checked)
+        answers = answers.replace_schema_metadata({"queries": str(queries), "agreement": checked})
         if count_failed(answers):  # Its scores stay, so that the next run asks only for the missing rows.
             self.folder.write("answers", chunk, answers)
         else:

@@ -20,8 +20,8 @@ from autorel.store.documents import Document
 class Manifest(Document):
     """``identity`` is all that the answers depend on, and ``chunks`` the number of rows in each chunk.
 
-    ``informs`` is false for a job that format 1 began. There known grades served only their own pairs, and the
-    answers kept no distribution.
+    ``informs`` is false for a job begun in format 1, where a known grade applied only to its own pair, and the
+    answers kept no probabilities.
     """
 
     identity: dict[str, str]
@@ -31,6 +31,8 @@ class Manifest(Document):
 
 @dataclass(frozen=True)
 class JobFolder:
+    """Each chunk has a table of the kind ``rows``, then a folder of scores, and last a table of ``answers``."""
+
     root: Path
 
     @property

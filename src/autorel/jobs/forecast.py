@@ -32,37 +32,34 @@ def forecast(job: JobSpec, labeller: Labeller) -> tuple[dict[str, float], str]:
 
     routing = labeller.route(pairs, timed, known=known).routing
     state, wanted = routing.state, routing.wanted[routing.wanted != STOP]
-    growth, answered = rows / max(len(sample), 1), cascade.answered_by(state)[state.grade >= 0]
-    shown = range(len(cascade.stages)) if cascade.early_exits else labeller.path
-    lines = [
-        [
-            cascade.names[stage],
-            f"{state.reached(stage).sum() * growth:,.0f}",
-            duration(seconds.get(stage, 0) * growth),
-            f"{(answered == cascade.names[stage]).sum() / max(len(sample), 1):.1%}",
-        ]
-        for stage in shown
-    ]
-    table = format_table(["stage", "pairs scored", "time", "share answered"], lines)
+    answered = cascade.answered_by(state)[state.grade >= 0]
+    growth = rows / max(len(sample), 1)  # From the sample to the whole input.
+    lines = []
+    for stage in range(len(cascade.stages)) if cascade.early_exits else labeller.path:
+        name, scored = cascade.names[stage], state.reached(stage).sum() * growth
+        share = (answered == name).sum() / max(len(sample), 1)
+        lines.append([name, f"{scored:,.0f}", duration(seconds.get(stage, 0) * growth), f"{share:.1%}"])
     for stage, count in zip(*np.unique(wanted, return_counts=True), strict=True):
-        say(
-            f"About {count * growth:,.0f} pairs would need a grade from {cascade.names[stage]}. The cost includes them."
-        )
+        judge = cascade.names[stage]
+        say(f"About {count * growth:,.0f} pairs would need a grade from {judge}. The cost includes them.")
     if ungraded := len(pairs) - len(answered):
         say(f"About {ungraded * growth:,.0f} pairs would stay ungraded, as no stage can read or score them.")
-    # An unchecked cascade has one stage, which has met no pairs before these, so no price is stored.
+
+    # An unchecked cascade stores no price, since its one stage had scored no pairs when it was made.
     costs = cascade.costs if cascade.checked else np.array([labeller.scorer(0).dollars_per_million() or 0.0])
-    cost = (state.cost(costs).sum() + costs[wanted].sum()) * growth
-    total = sum(seconds.values()) * growth + 2 * reading
-    return {"rows": rows, "seconds": total, "cost": float(cost / 1e6 if cascade.dollars else cost)}, (
-        f"{table}\nFrom a sample of {len(sample):,}: {rows:,} rows would take about "
-        f"{duration(total)} and cost "
-        f"{f'${cost / 1e6:.3g}' if cascade.dollars else f'{cost:,.0f}'}; less if pairs repeat. Nothing was written."
+    cost = (state.cost(costs).sum() + costs[wanted].sum()) * growth / (1e6 if cascade.dollars else 1)
+    price = f"${cost:.3g}" if cascade.dollars else f"{cost:,.0f}"
+    total = sum(seconds.values()) * growth + 2 * reading  # Writing takes about as long as reading.
+    summary = (
+        f"{format_table(['stage', 'pairs scored', 'time', 'share answered'], lines)}\n"
+        f"From a sample of {len(sample):,}: {rows:,} rows would take about {duration(total)} and cost {price}; "
+        "less if pairs repeat. Nothing was written."
     )
+    return {"rows": rows, "seconds": total, "cost": float(cost)}, summary
 
 
 def _sample(job: JobSpec, fields: list[str], size: int) -> tuple[int, Pairs]:
-    """The number of rows, and those that drew the smallest random numbers."""
+    """The number of rows, and a sample of them in one pass: each draws a random number, and the smallest stay."""
     rng, rows = np.random.default_rng(0), 0
     kept = pa.table({"draw": pa.array([], pa.float64())})
     with progress("Reading", None) as update:

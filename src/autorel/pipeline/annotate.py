@@ -10,12 +10,12 @@ from autorel.inference.labeller import Labeller
 from autorel.inference.outputs import Output
 from autorel.jobs.bulk import JobSpec, run_job
 from autorel.pipeline.command import Result, command
+from autorel.pipeline.inputs import check_output
 from autorel.pipeline.project import Project
 from autorel.settings.annotate import AnnotateSettings
-from autorel.store.workdir import refuse_workdir_file
-from autorel.tables.files import find_files, refuse_overwrite
+from autorel.tables.files import find_files
 from autorel.tables.frames import as_arrow
-from autorel.tables.writing import check_writable, output_format
+from autorel.tables.writing import output_format
 
 
 @command(AnnotateSettings)
@@ -45,9 +45,7 @@ def annotate(settings: AnnotateSettings) -> Any:
     known = KnownFiles(settings.known, state.columns, state.ignore, state.encoding, lookups)
     if output:
         output_format(output)
-        refuse_overwrite(output, [*inputs, *known.files, *lookups.files])
-        refuse_workdir_file(output)
-        check_writable(output)
+        check_output(output, [*inputs, *known.files, *lookups.files])
     labeller = Labeller(project.home, project.runtime)
     known.fields = labeller.fields
     job = JobSpec(
@@ -84,4 +82,4 @@ def annotate(settings: AnnotateSettings) -> Any:
     figures = {"rows": stats.rows, "stages": dict(stats.stages), "ungraded": dict(stats.reasons)}
     if labeller.has_judges:
         figures["needs_judge"] = dict(stats.wanted)
-    return Result(figures, stats.summary(job.output, labeller))
+    return Result(figures, stats.summary(job.output))

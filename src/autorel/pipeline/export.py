@@ -9,15 +9,14 @@ from autorel.errors import AutorelError, suggest
 from autorel.exports import training_sets
 from autorel.exports.rows import ExportRows
 from autorel.pipeline.command import Result, command
-from autorel.pipeline.inputs import files_of, grading_of, order_of, refuse_idle_keys, sources_of
+from autorel.pipeline.inputs import check_output, files_of, grading_of, order_of, refuse_idle_keys, sources_of
 from autorel.pipeline.project import Project
 from autorel.qrels.catalogue import Catalogue
 from autorel.qrels.inputs import PRODUCT, QUERY, InputTable
 from autorel.qrels.ratings import model_ratings
 from autorel.qrels.runs import Run
 from autorel.settings.export import ExportSettings
-from autorel.store.workdir import refuse_workdir_file
-from autorel.tables.files import File, refuse_overwrite
+from autorel.tables.files import File
 from autorel.tables.formats import opensearch, quepid, trec
 from autorel.tables.writing import creating, output_format, write_table
 
@@ -51,7 +50,9 @@ def export(settings: ExportSettings) -> Result:
     """
     project, format = Project(settings), _format(settings)
     settings.require("input", "graded.parquet")
-    outputs = _outputs(settings, format)
+    outputs, inputs = _outputs(settings, format), files_of(settings, "input", "runs", "queries", "products")
+    for output in outputs:
+        check_output(output, inputs)
     sources, runs, queries, products = (sources_of(project, key) for key in ("input", "runs", "queries", "products"))
     refuse_idle_keys(project, [*sources, *runs, *queries, *products])
     ratings = [model_ratings(source, project.state.ignore, settings.sets("columns.label")) for source in sources]
@@ -61,9 +62,10 @@ def export(settings: ExportSettings) -> Result:
     graded = ExportRows(ratings, catalogue, grading, gains, settings.min_confidence, settings.expected)
 
     contents = _contents(settings, format, graded, runs)
-    in_parts = len(contents) > len(outputs)
+    whole, in_parts = File.at(outputs[0]), len(contents) > len(outputs)
     if in_parts:
-        outputs = _parts(settings, len(contents))
+        for output in (outputs := _parts(whole, len(contents))):
+            check_output(output, inputs)
     for output, content in zip(outputs, contents, strict=True):
         if isinstance(content, pa.Table):
             write_table(content, output)
@@ -71,15 +73,16 @@ def export(settings: ExportSettings) -> Result:
             with creating(output) as stream:
                 stream.write(content)
     if in_parts:
-        if (whole := File.at(str(settings.output))).system.isfile(whole.path):  # An older export's file.
+        if whole.system.isfile(whole.path):  # An older export's file.
             whole.system.rm_file(whole.path)
         say(f"The ratings fill {len(outputs)} OpenSearch lists. Import each, and give an experiment all their ids.")
     if format not in ("pairs", "triplets") and (gains or not grading.scale.numbers):
         written = ", ".join(f"{name} = {n:g}" for name, n in zip(grading.scale.names, graded.numbers, strict=True))
         say(f"Grades are written as numbers: {written}.")
+    figures = {"pairs": len(graded), "queries": len(graded.groups), "files": outputs}
     pairs = f"{len(graded):,} pairs of {len(graded.groups):,} queries"
-    summary = f"Wrote {f'{len(contents[0]):,} triplets' if format == 'triplets' else pairs} to {' and '.join(outputs)}"
-    return Result({"pairs": len(graded), "queries": len(graded.groups), "files": outputs}, summary)
+    rows = f"{len(contents[0]):,} triplets" if format == "triplets" else pairs
+    return Result(figures, f"Wrote {rows} to {' and '.join(outputs)}")
 
 
 def _format(settings: ExportSettings) -> str:
@@ -99,35 +102,25 @@ def _format(settings: ExportSettings) -> str:
 
 
 def _outputs(settings: ExportSettings, format: str) -> list[str]:
-    outputs = [settings.require("output", "labels.qrels")]
-    file = File.at(outputs[0])
-    if file.local and file.local.is_dir():
-        raise AutorelError(f"output={file.name} is a folder. Name a file.")
+    """The output, whose extension must suit the format, and for LightGBM's text the file of group sizes."""
+    file = File.at(output := settings.require("output", "labels.qrels"))
     if format in ("pairs", "triplets"):
-        output_format(file.name)
+        output_format(output)
     elif format in TABLE_KINDS and file.format not in (None, TABLE_KINDS[format]):
         ending = "qrels" if format == "qrels" else TABLE_KINDS[format]
-        raise AutorelError(f"output={file.name}: format={format} is not {file.format}. End the name in .{ending}.")
+        raise AutorelError(f"output={output}: format={format} is not {file.format}. End the name in .{ending}.")
     elif format not in TABLE_KINDS and file.format is None:
         if file.gzipped:
-            raise AutorelError(f"output={file.name}: {format} cannot read gzip. Leave out the .gz.")
-        outputs += [f"{file.name}.query"] if format == "lightgbm" else []
-    return _checked(settings, outputs)
+            raise AutorelError(f"output={output}: {format} cannot read gzip. Leave out the .gz.")
+        if format == "lightgbm":
+            return [output, f"{output.removesuffix(file.options)}.query{file.options}"]
+    return [output]
 
 
-def _parts(settings: ExportSettings, count: int) -> list[str]:
-    """``shop.1-of-2.json`` and so on. None is ``shop.json``, which a script would take for the whole."""
-    output = str(settings.output)
-    file = File.at(output)
-    cut = len(output) - len(file.plain_name.suffix) - len(".gz") * file.gzipped
-    return _checked(settings, [f"{output[:cut]}.{part}-of-{count}{output[cut:]}" for part in range(1, count + 1)])
-
-
-def _checked(settings: ExportSettings, outputs: list[str]) -> list[str]:
-    for output in outputs:
-        refuse_workdir_file(output)
-        refuse_overwrite(output, files_of(settings, "input", "runs", "queries", "products"))
-    return outputs
+def _parts(file: File, count: int) -> list[str]:
+    """``shop.1-of-2.json`` and so on. No part is called ``shop.json``, which a script would take for the whole."""
+    cut = len(file.name) - len(file.options) - len(".gz") * file.gzipped - len(file.plain_name.suffix)
+    return [f"{file.name[:cut]}.{part}-of-{count}{file.name[cut:]}" for part in range(1, count + 1)]
 
 
 def _contents(
@@ -146,10 +139,8 @@ def _contents(
             queries = graded.by_query(format, graded.ratings.tolist())
             return [*opensearch.write_lists(queries, name, settings.nested_limit)]
         case "elasticsearch":
-            queries, field = (
-                graded.by_query(format, graded.whole_ratings(format, 0, 127)),
-                settings.require("field", "title"),
-            )
+            queries = graded.by_query(format, graded.whole_ratings(format, 0, 127))
+            field = settings.require("field", "title")
             return [opensearch.write_rank_eval(queries, str(settings.index), field, settings.k, settings.check_index)]
         case "pairs":
             return [training_sets.pairs(graded)]

@@ -1,4 +1,4 @@
-"""The files and grades of ``compare`` and ``export``, from their settings."""
+"""The files and grades that a command's settings name."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +12,16 @@ from autorel.qrels.runs import RunOrder
 from autorel.queues.queues import restored
 from autorel.routing.router import VOTE_NAME
 from autorel.settings.compare import JudgementSettings
-from autorel.tables.files import File, find_files
+from autorel.store.workdir import refuse_workdir_file
+from autorel.tables.files import File, find_files, refuse_overwrite
+from autorel.tables.writing import check_writable
+
+
+def check_output(output: str, inputs: Sequence[File]) -> None:
+    """Refuse an output that would replace an input or a work directory's own file, or that cannot be written."""
+    refuse_overwrite(output, inputs)
+    refuse_workdir_file(output)
+    check_writable(output)
 
 
 def files_of(settings: JudgementSettings, *keys: str) -> list[File]:
@@ -48,8 +57,8 @@ def refuse_idle_keys(project: Project[JudgementSettings], sources: Sequence[Inpu
 
 
 def grading_of(project: Project[JudgementSettings], ratings: Sequence[Ratings]) -> Grading:
-    settings, scale = project.settings, project.scale
-    gains = settings.gains
+    """The grades of ``grades=``, or else those that the labels and the work directory show, with their gains."""
+    settings, scale, gains = project.settings, project.scale, project.settings.gains
     if not (scale and settings.sets("grades")):
         cascade = project.home.cascade() if project.home.has_cascade() else None
         stages = [*(stage.name for stage in cascade.stages), VOTE_NAME] if cascade else []
