@@ -274,6 +274,18 @@ def test_a_proxy_serves_every_host_but_this_machine(engine, search, monkeypatch)
     assert [request.path for request in engine.requests] == ["http://engine.invalid/shop/_search", "/shop/_search"]
 
 
+def test_a_proxy_of_an_unknown_kind_is_refused(search, monkeypatch):
+    monkeypatch.setenv("http_proxy", "socks://ann:t0ken@127.0.0.1:1")
+    monkeypatch.setenv("no_proxy", "")
+    said = failure(search, url="http://engine.invalid")
+    assert "add engine.invalid to NO_PROXY" in said and "t0ken" not in said
+
+
+def test_a_field_whose_name_ends_in_script_is_no_script():
+    template = Template({"query": {"match": {"transcript": "{{query}}"}}}, 7, syntax.opensearch)
+    assert json.loads(template.fill("oak")) == {"query": {"match": {"transcript": "oak"}}}
+
+
 def test_a_signal_stops_a_search_that_hangs(engine, search):
     release = threading.Event()
 
@@ -321,6 +333,7 @@ def test_tls_is_verified(engine, search):
         ({"template": {"query": "{{querry}}"}}, "{{querry}} means nothing"),
         ({"template": {"{{query}}": 1}}, "in the key"),
         ({"template": {"script": {"source": "'{{query}}'"}}}, "run as code"),
+        ({"template": {"aggs": {"map_script": "'{{query}}'"}}}, "run as code"),
         ({"service": "solr", "template": {"query": "{!edismax v='{{query}}'}"}}, "v=$text"),
         ({"url": "http://ann:t0ken@127.0.0.1:1"}, "must not hold credentials"),
         ({"url": "ann:t0ken@127.0.0.1"}, "not a web address"),

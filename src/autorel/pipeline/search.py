@@ -9,9 +9,10 @@ from pathlib import Path
 from autorel.console import duration, progress, say
 from autorel.errors import AutorelError
 from autorel.pipeline.command import Result, command
-from autorel.pipeline.inputs import sources_of
+from autorel.pipeline.inputs import check_output, sources_of
 from autorel.pipeline.project import Project
-from autorel.qrels.engines.connection import Connection, Credentials
+from autorel.qrels.engines.connection import Connection
+from autorel.qrels.engines.credentials import Credentials
 from autorel.qrels.engines.fetching import fetch
 from autorel.qrels.engines.hits import Hit, parse_fields
 from autorel.qrels.engines.journal import Journal, open_journal
@@ -19,13 +20,12 @@ from autorel.qrels.engines.run_table import read_queries, run_table
 from autorel.qrels.engines.services import SERVICES, SearchSpec, Service
 from autorel.qrels.engines.template import is_inline, read_template
 from autorel.settings.search import SearchSettings
-from autorel.store.workdir import refuse_workdir_file
-from autorel.tables.files import File, find_files, refuse_overwrite
-from autorel.tables.writing import check_writable, output_format, write_table
+from autorel.tables.files import File, find_files
+from autorel.tables.writing import output_format, write_table
 
 MAX_RESULTS = 20_000_000
 TITLE_SAMPLE = 200
-"""A search ends if none of its first so many results has a title."""
+"""A search ends with an error if none of this many first results has a title."""
 IDLE_KEYS = ("grades", "ignore", "columns.title", "columns.label", "columns.product_id")
 
 
@@ -66,9 +66,8 @@ def search(settings: SearchSettings) -> Result:
         if empty < len(run) == run[name].null_count:
             say(f"No result has the field {path!r}, so its column is empty.")
     figures = {"queries": len(queries.texts), "results": len(run) - empty, "no_results": empty}
-    summary = (
-        f"{len(run) - empty:,} results for {len(queries.texts):,} queries in {duration(time.monotonic() - started)}."
-    )
+    seconds = time.monotonic() - started
+    summary = f"{figures['results']:,} results for {figures['queries']:,} queries in {duration(seconds)}."
     summary += f" Queries with no results: {empty:,}." if empty else ""
     return Result(figures, summary + (f" The run is in {output}" if output else ""), tables={"run": run})
 
@@ -105,9 +104,7 @@ def _output(settings: SearchSettings) -> str | None:
     output, others = str(settings.output), [str(name) for name in (settings.template, settings.ca_file) if name]
     output_format(output)
     files = [File.at(name) for name in others if not is_inline(name)]
-    refuse_overwrite(output, [*find_files(settings.queries, "queries"), *files])
-    refuse_workdir_file(output)
-    check_writable(output)
+    check_output(output, [*find_files(settings.queries, "queries"), *files])
     return output
 
 
@@ -128,35 +125,26 @@ def _fill(journal: Journal, settings: SearchSettings, service: Service, queries:
     wanted = [query for query in queries if query not in journal.results]
     if done := len(queries) - len(wanted):
         say(f"Resuming a stopped search, which has {done:,} of {len(queries):,} queries. restart=true asks them again.")
-    titles = TitleCheck(service.spec.fields)
+    first_hits = [hit for hits in journal.results.values() for hit in hits][:TITLE_SAMPLE]
     with (
         closing(connection),
         progress("Searching", len(queries)) as update,
         closing(fetch(service, connection, wanted, settings.concurrency, settings.batch)) as batches,
     ):
-        titles.see(journal.results)
         for results in batches:
             journal.add(results)
-            titles.see(results)
-            done += len(results)
-            update(done, "")
-            if titles.missing >= (TITLE_SAMPLE if done < len(queries) else 1):
-                journal.clear()
-                raise AutorelError(
-                    f"The results have no field {service.spec.fields['title']!r}. Name the field with the products' "
-                    "text, as in fields=[title=product_name], or take none with fields=[]."
-                )
+            update(done := done + len(results), "")
+            if len(first_hits) < TITLE_SAMPLE:
+                first_hits += [hit for hits in results.values() for hit in hits]
+                if len(first_hits) >= TITLE_SAMPLE or done == len(queries):
+                    _require_titles(first_hits, service.spec.fields, journal)
 
 
-class TitleCheck:
-    """``missing`` counts the results seen, for as long as none of them has the title that was asked for."""
-
-    def __init__(self, fields: Mapping[str, str]) -> None:
-        self._index, self.missing = list(fields).index("title") if "title" in fields else None, 0
-
-    def see(self, results: Mapping[str, list[Hit]]) -> None:
-        if self._index is not None:
-            titles = [hit.fields[self._index] for hits in results.values() for hit in hits]
-            self.missing += len(titles)
-            if any(title is not None for title in titles):
-                self._index, self.missing = None, 0
+def _require_titles(hits: Sequence[Hit], fields: Mapping[str, str], journal: Journal) -> None:
+    """If titles were asked for and no hit has one, end the search and discard its results."""
+    if "title" in fields and hits and all(hit.fields[list(fields).index("title")] is None for hit in hits):
+        journal.clear()
+        raise AutorelError(
+            f"The results have no field {fields['title']!r}. Name the field with the products' text, "
+            "as in fields=[title=product_name], or take none with fields=[]."
+        )

@@ -1,14 +1,11 @@
-"""HTTP requests to one engine, with its credentials, its certificate and its faults."""
+"""HTTP requests to one engine, and the messages for what can go wrong."""
 
-import os
 import re
 import ssl
-from base64 import b64encode
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, quote_plus
 from urllib.request import getproxies, proxy_bypass
 
 import httpx
@@ -16,24 +13,12 @@ import msgspec
 
 from autorel.console import duration, say
 from autorel.errors import AutorelError
+from autorel.qrels.engines.credentials import HEADER_NAME, Credentials
 from autorel.retries import LONGEST_PAUSE, LOOPBACK, Retries, is_passing, retry_after
 
 MAX_REPLY_BYTES = 500_000_000
-ERROR_KEYS = (
-    "error",
-    "errors",
-    "failed_shards",
-    "root_cause",
-    "reason",
-    "caused_by",
-    "reason",
-    "detail",
-    "msg",
-    "message",
-)
-"""The way down to the cause in an error's body. Each step is taken if it is there."""
-TOKEN = r"[\w!#$%&'*+.^`|~-]+"
-"""A header's name."""
+ERROR_PATH = "error.errors.failed_shards.root_cause.reason.caused_by.reason.detail.msg.message"
+"""The keys that lead down to the cause in an error's body. Those that a body lacks are skipped."""
 
 
 class Fault(Exception):
@@ -43,47 +28,11 @@ class Fault(Exception):
 
 
 class PassingFault(Fault):
-    """A fault that another try may not meet."""
-
-
-class Credentials:
-    """The secret in an environment variable, as a header or a URL's parameter. No other object holds it."""
-
-    def __init__(self, variable: str | None, auth: str | None, key_scheme: str) -> None:
-        self.variable = variable
-        self.headers: dict[str, str] = {}
-        self.parameter = b""
-        self._forms: list[str] = []
-        if variable is None:
-            return
-        secret = os.environ.get(variable, "").strip()
-        if not secret:  # The name is not shown, since a common slip is to give the secret itself.
-            raise AutorelError("The variable that key_env= names is not set. Give the variable's name, not its value.")
-        kind, _, name = (auth or ("basic" if ":" in secret else key_scheme)).partition(":")
-        if not (secret.isprintable() and (secret.isascii() or kind in ("basic", "param"))):
-            raise AutorelError(f"{variable} holds a character that a header cannot. Set it to the key alone.")
-        encoded = b64encode(secret.encode()).decode()
-        schemes = {"basic": f"Basic {encoded}", "bearer": f"Bearer {secret}", "apikey": f"ApiKey {secret}"}
-        if kind in schemes and not name:
-            self.headers = {"Authorization": schemes[kind]}
-        elif kind == "header" and re.fullmatch(TOKEN, name, re.ASCII):
-            self.headers = {name: secret}
-        elif kind == "param" and name:
-            self.parameter = f"{quote(name, safe='')}={quote(secret, safe='')}".encode()
-        else:
-            raise AutorelError("auth= must be basic, bearer, apikey, header:NAME or param:NAME.")
-        for part in filter(None, (secret, secret.partition(":")[2], encoded)):
-            in_json = msgspec.json.encode(part).decode()[1:-1]
-            self._forms += [part, quote(part, safe=""), quote_plus(part), in_json, in_json.replace("/", "\\/")]
-
-    def redacted(self, text: str) -> str:
-        for form in sorted(self._forms, key=len, reverse=True):
-            text = text.replace(form, "[key]")
-        return text
+    """A temporary fault, after which the request is tried again."""
 
 
 def parse_url(url: str) -> httpx.URL:
-    """No message repeats the URL, in case it holds a secret."""
+    """Check a web address. No message repeats it, in case it holds a secret."""
     with suppress(httpx.InvalidURL, UnicodeError):
         parsed = httpx.URL(url)
         if parsed.userinfo:
@@ -94,7 +43,7 @@ def parse_url(url: str) -> httpx.URL:
 
 
 class Connection:
-    """Safe across threads.
+    """A pool of connections to one engine, which threads can share.
 
     It uses httpx's transport and not its client, which would log each URL with any key in it, and would send one
     reply's cookies with the next query. A transport follows no redirect.
@@ -116,11 +65,14 @@ class Connection:
         remote = url.host not in LOOPBACK
         if remote and url.scheme == "http" and credentials.variable:
             say(f"{self.origin} is not https, so the credentials travel unencrypted.")
-        self._transport = httpx.HTTPTransport(
-            verify=_trusted(ca_file) if url.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
-            proxy=_proxy(url) if remote else None,
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
-        )
+        verify = _trusted(ca_file) if url.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
+        try:
+            self._transport = httpx.HTTPTransport(verify, proxy=_proxy(url) if remote else None, limits=limits)
+        except (ValueError, ImportError, httpx.InvalidURL):  # The error is not shown, as it may hold a password.
+            raise AutorelError(
+                f"Cannot use the proxy that the environment names. Give an http one, or add {url.host} to NO_PROXY."
+            ) from None
 
     def close(self) -> None:
         self.retries.stop.set()
@@ -190,8 +142,8 @@ class Connection:
         return Fault(f"refused the request ({said}). Check the template")
 
     def complaint(self, reply: Any) -> str:
-        """The gist of an error's body, without the secret."""
-        for key in ERROR_KEYS:
+        """The cause that an error's body gives, in one short line and without the secret."""
+        for key in ERROR_PATH.split("."):
             reply = reply[0] if isinstance(reply, list) and reply else reply
             reply = (reply.get(key) or reply) if isinstance(reply, dict) else reply
         text = self.credentials.redacted(reply if isinstance(reply, str) else msgspec.json.encode(reply).decode())
@@ -199,7 +151,7 @@ class Connection:
 
 
 def _header(line: str) -> tuple[str, str]:
-    found = re.fullmatch(rf"({TOKEN}): *([ -~]*?) *", line, re.ASCII)
+    found = re.fullmatch(rf"({HEADER_NAME}): *([ -~]*?) *", line, re.ASCII)
     if not found:
         raise AutorelError("Each of headers= must be Name:value, in ASCII, as in headers=[X-Store:uk].")
     if found[1].lower() == "authorization":

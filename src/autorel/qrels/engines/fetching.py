@@ -37,7 +37,7 @@ def fetch(
 
 
 def _search(service: Service, connection: Connection, queries: Sequence[str]) -> tuple[Results, Fault | None]:
-    """Each try asks only for the queries that are still unanswered."""
+    """One batch's results, and any fault that ended it. Each retry asks only for the unanswered queries."""
     results: Results = {}
 
     def attempt() -> None:
@@ -53,6 +53,7 @@ def _search(service: Service, connection: Connection, queries: Sequence[str]) ->
             fault.query = asked[0] if len(asked) == 1 else None
             raise
         if faults:
+            # A lasting fault goes first, since it makes another try useless.
             raise min(faults, key=lambda fault: isinstance(fault, PassingFault))
 
     try:

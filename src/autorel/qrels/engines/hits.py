@@ -72,7 +72,10 @@ def parse_fields(fields: Sequence[str]) -> dict[str, str]:
 
 
 def find(value: Any, path: str) -> Any:
-    """The value at a dotted path, or None. A key may hold dots. In a list, a number picks an item and a name all."""
+    """The value at a dotted path, or None. A key may itself hold dots.
+
+    In a list, a number picks one item, and a name picks that field of every item.
+    """
     if isinstance(value, dict):
         if path in value:
             return value[path]

@@ -61,15 +61,15 @@ def open_journal(path: Path | None, spec: SearchSpec, restart: bool) -> Iterator
     """The file stays only if the block fails while it holds results. With no path, nothing is stored."""
     if path:
         path.parent.mkdir(parents=True, exist_ok=True)
-    spent = False
+    remove = False
     try:
         with closing(sqlite3.connect(path or ":memory:", timeout=0)) as database:
             journal = Journal(database, spec, restart)
             try:
                 yield journal
-                spent = True
+                remove = True
             finally:
-                spent = spent or not journal.results
+                remove = remove or not journal.results
     except sqlite3.Error as error:
         if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
             raise AutorelError("Another search is writing this output. Wait for it, or change output=.") from error
@@ -77,5 +77,5 @@ def open_journal(path: Path | None, spec: SearchSpec, restart: bool) -> Iterator
             f"Cannot keep the search's progress in {path}: {error}. If it is damaged, remove it."
         ) from error
     finally:
-        if path and spent:
+        if path and remove:
             path.unlink(missing_ok=True)

@@ -1,9 +1,8 @@
 """The queries to send, and the table of their results."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -11,7 +10,8 @@ from autorel.console import say
 from autorel.errors import AutorelError
 from autorel.qrels.engines.hits import Hit
 from autorel.qrels.inputs import QUERY, InputTable
-from autorel.tables.text import as_text, fold
+from autorel.tables.cells import to_column
+from autorel.tables.text import fold
 
 
 class Queries(NamedTuple):
@@ -30,7 +30,8 @@ def read_queries(sources: Sequence[InputTable]) -> Queries:
         texts = source.text(QUERY)
         for row, (key, text) in enumerate(zip(source.ids(QUERY).to_pylist() if by_id else texts, texts, strict=True)):
             if not (text and key):
-                raise AutorelError(f"{source.where(row)} has no query{'_id' * bool(text)}. Fill it in, or remove it.")
+                lacking = "query_id" if text else "query"
+                raise AutorelError(f"{source.where(row)} has no {lacking}. Fill it in, or remove it.")
             if found.setdefault(key, text) != text and fold(found[key]) != fold(text):
                 raise AutorelError(
                     f"{source.where(row)}: the query_id {key!r} is both {found[key]!r} and {text!r}. "
@@ -42,7 +43,7 @@ def read_queries(sources: Sequence[InputTable]) -> Queries:
 def run_table(queries: Queries, results: Mapping[str, list[Hit]], fields: Sequence[str]) -> pa.Table:
     """One row for each result, in the queries' order. A query with no results has one row with no product."""
     rankings = [results[text] for text in queries.texts]
-    nothing: Any = Hit(None, None, [None] * len(fields))  # type: ignore[arg-type]
+    nothing = Hit(None, None, [None] * len(fields))  # type: ignore[arg-type]
     hits = [hit for ranking in rankings for hit in ranking or [nothing]]
     owners = pa.array([index for index, ranking in enumerate(rankings) for _ in range(len(ranking) or 1)])
     ranks = [rank for ranking in rankings for rank in range(1, len(ranking) + 1) or [None]]
@@ -59,19 +60,10 @@ def run_table(queries: Queries, results: Mapping[str, list[Hit]], fields: Sequen
         if scores.null_count < len(scores):
             columns["engine_score"] = scores
             say("The results are not in order of score, so score is minus the rank. engine_score has the engine's.")
-    columns |= {name: _column([hit.fields[index] for hit in hits]) for index, name in enumerate(fields)}
+    columns |= {name: to_column([hit.fields[index] for hit in hits]) for index, name in enumerate(fields)}
     return pa.table(columns)
 
 
 def _in_order_of_score(hits: Sequence[Hit]) -> bool:
     scores = [hit.score for hit in hits if hit.score is not None]
     return len(scores) == len(hits) and all(above >= below for above, below in pairwise(scores))
-
-
-def _column(values: list[Any]) -> pa.Array:
-    """Values of one type keep it, and any mixture becomes text."""
-    kinds = set(map(type, values)) - {type(None)}
-    if len(kinds) == 1 or kinds == {int, float}:
-        with suppress(pa.ArrowInvalid, OverflowError):
-            return pa.array(values)
-    return pa.array([None if value is None else as_text(value) for value in values], pa.string())

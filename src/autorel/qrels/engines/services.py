@@ -40,14 +40,16 @@ class Service:
     sources: ClassVar[tuple[str, ...]] = ()
     key_scheme: ClassVar = "bearer"
     passing_flags: ClassVar[tuple[str, ...]] = ()
+    """Paths that, if true, mark a reply as incomplete for a temporary reason."""
     lasting_flags: ClassVar[tuple[str, ...]] = ()
-    """Paths that mark a reply as incomplete: by chance, or because the request asks for that."""
+    """The same for a reason that another try would not change, such as a limit in the template."""
     can_batch = False
 
     def __init__(self, spec: SearchSpec) -> None:
         hits, id, score = self.defaults
         self.spec = spec
         self.paths = HitPaths(spec.hits or hits, spec.id or id, spec.score or score, spec.fields, self.sources)
+        # Filling in two different queries shows which part of the URL holds the query, if any does.
         self.url = parse_url(fill_url(spec.url, "a", spec.k))
         other = parse_url(fill_url(spec.url, "b", spec.k))
         self._url_has_query = self.url.raw_path != other.raw_path
@@ -68,7 +70,7 @@ class Service:
         return self.url.copy_with(path=path)
 
     def search(self, connection: Connection, queries: Sequence[str]) -> Iterator[list[Hit] | Fault]:
-        """One try at some queries: the results or the fault of each. A fault of the whole request is raised."""
+        """Send the queries once, and yield the results or the fault of each. A failed request raises its fault."""
         for query in queries:
             try:
                 url = httpx.URL(fill_url(self.spec.url, query, self.spec.k)) if self._url_has_query else self.url
@@ -103,7 +105,7 @@ class OpenSearch(Service):
         self.url = self._endpoint(str(spec.index), "_search")
 
     def _compile(self, template: dict[str, Any]) -> Template:
-        paths = [*self.paths.fields.values(), *[self.paths.id] * (self.paths.id != "_id")]
+        paths = [*self.paths.fields.values(), *([] if self.paths.id == "_id" else [self.paths.id])]
         # _source knows no positions in lists, so a path is cut at its first number.
         wanted = [re.sub(r"\.\d+(\..*)?$", "", path) for path in paths]
         return Template({"_source": wanted or False} | template | {"size": self.spec.k}, self.spec.k, syntax.opensearch)
@@ -144,7 +146,8 @@ class Solr(Service):
 
     def __init__(self, spec: SearchSpec) -> None:
         super().__init__(spec)
-        self.url = self._endpoint(*["solr"] * (self.url.path == "/"), str(spec.index), "select")
+        root = ["solr"] if self.url.path == "/" else []
+        self.url = self._endpoint(*root, str(spec.index), "select")
 
     def _compile(self, template: dict[str, Any]) -> Template:
         params = template.get("params", {})

@@ -1,4 +1,4 @@
-"""Keeping a query plain text in the places where an engine would read operators in it."""
+"""Escaping a query where an engine would read operators in it. Each engine has a `template.Syntax` here."""
 
 import re
 from functools import partial
@@ -7,6 +7,8 @@ from autorel.errors import AutorelError
 from autorel.qrels.engines.template import Escape, Place
 
 OPERATORS = r"(?<!\S)(?:AND|OR|NOT)(?!\S)"
+SCRIPT = re.compile(r"(^|[._])script(\.source)?$")
+"""The end of the path to a script's code, such as ``script.source`` or ``map_script``."""
 SOLR_LITERAL_PARSERS = ("field", "term", "terms", "prefix", "raw", "knn_text_to_vector")
 
 
@@ -47,7 +49,7 @@ def plain(place: Place, before: str) -> Escape:
 
 def opensearch(place: Place, before: str) -> Escape:
     keys = [key for key, _ in place]
-    if keys[-1].endswith("script") or (keys[-1] == "source" and len(keys) > 1 and keys[-2].endswith("script")):
+    if SCRIPT.search(".".join(keys)):
         raise AutorelError("In a script's source, {{query}} would run as code. Pass it in the script's params.")
     if keys[-2:] == ["kql", "query"]:
         raise AutorelError("autorel cannot escape {{query}} for kql. Use match, or {{raw_query}} to send it as it is.")

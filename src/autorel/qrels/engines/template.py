@@ -46,59 +46,38 @@ def read_template(value: str, encoding: str) -> dict[str, Any]:
 
 
 class Template:
-    """A JSON document, encoded once, with gaps for the query. What fills a gap is never searched for placeholders."""
+    """A JSON document with placeholders in its strings. Text that fills one is never searched for placeholders."""
 
     def __init__(self, document: dict[str, Any], k: int, syntax: Syntax) -> None:
-        self._k, self._syntax = k, syntax
-        self._parts: list[bytes | Escape] = []
-        self._encode(document, ())
-        self.has_query = any(map(callable, self._parts))
+        self._k, self._syntax, self.has_query = k, syntax, False
+        self._document = self._compile(document, ())
 
     def fill(self, query: str) -> bytes:
-        return b"".join([part if isinstance(part, bytes) else _inside_quotes(part(query)) for part in self._parts])
+        return msgspec.json.encode(self._document, enc_hook=lambda fill_string: fill_string(query))
 
-    def _add(self, text: bytes) -> None:
-        if self._parts and isinstance(self._parts[-1], bytes):
-            self._parts[-1] += text
-        else:
-            self._parts.append(text)
-
-    def _encode(self, value: Any, place: Place, depth: int = 0) -> None:
+    def _compile(self, value: Any, place: Place, depth: int = 0) -> Any:
+        """A copy in which each string with placeholders is a function of the query."""
         if depth > MAX_JSON_DEPTH:
             raise AutorelError(f"A template may be nested {MAX_JSON_DEPTH} deep. Simplify this one.")
         if isinstance(value, dict):
-            self._add(b"{")
-            for index, (key, item) in enumerate(value.items()):
-                if PLACEHOLDER.search(key):
-                    raise AutorelError(f"The template has a placeholder in the key {key!r}. Put it in a value.")
-                self._add(b"," * (index > 0) + msgspec.json.encode(key) + b":")
-                self._encode(item, (*place, (key, value)), depth + 1)
-            self._add(b"}")
-        elif isinstance(value, list):
-            self._add(b"[")
-            for index, item in enumerate(value):
-                self._add(b"," * (index > 0))
-                self._encode(item, place, depth + 1)
-            self._add(b"]")
-        elif isinstance(value, str):
-            self._encode_string(value, place)
-        else:
-            self._add(msgspec.json.encode(value))
+            if key := next(filter(PLACEHOLDER.search, value), None):
+                raise AutorelError(f"The template has a placeholder in the key {key!r}. Put it in a value.")
+            return {key: self._compile(item, (*place, (key, value)), depth + 1) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._compile(item, place, depth + 1) for item in value]
+        return self._compile_string(value, place) if isinstance(value, str) and PLACEHOLDER.search(value) else value
 
-    def _encode_string(self, text: str, place: Place) -> None:
+    def _compile_string(self, text: str, place: Place) -> int | Callable[[str], str]:
         if (whole := PLACEHOLDER.fullmatch(text)) and whole[1] == DEPTH:
-            self._add(b"%d" % self._k)
-            return
-        done = 0
-        self._add(b'"')
+            return self._k
+        escapes: dict[int, Escape] = {}  # By where each placeholder for the query starts.
         for found in PLACEHOLDER.finditer(text):
-            self._add(_inside_quotes(text[done : found.start()]))
-            if (name := _name(found)) == DEPTH:
-                self._add(b"%d" % self._k)
-            else:
-                self._parts.append(self._syntax(place, text[: found.start()]) if name == QUERY else str)
-            done = found.end()
-        self._add(_inside_quotes(text[done:]) + b'"')
+            if (name := _name(found)) != DEPTH:
+                escapes[found.start()] = self._syntax(place, text[: found.start()]) if name == QUERY else str
+                self.has_query = True
+        return lambda query: PLACEHOLDER.sub(
+            lambda found: str(self._k) if found[1] == DEPTH else escapes[found.start()](query), text
+        )
 
 
 def fill_url(url: str, query: str, k: int) -> str:
@@ -111,7 +90,3 @@ def _name(placeholder: re.Match[str]) -> str:
     if placeholder[1] not in (QUERY, RAW_QUERY, DEPTH):
         raise AutorelError(f"{placeholder[0]} means nothing here. Use {{{{query}}}}, {{{{raw_query}}}} or {{{{k}}}}.")
     return placeholder[1]
-
-
-def _inside_quotes(text: str) -> bytes:
-    return msgspec.json.encode(text)[1:-1]
