@@ -130,6 +130,11 @@ def test_a_json_column_of_numbers_and_text_gives_plain_text():
     assert as_texts(table["id"]) == ["7", "A7"]
 
 
+def test_rows_can_be_taken_from_parquet_with_string_views():
+    write_table(pa.table({"query": pa.array(["a", "b"], pa.string_view()), "title": ["c", "d"]}), "t.parquet")
+    assert read_table("t.parquet", NEEDS).take([1]).to_pylist() == [{"query": "b", "title": "d"}]
+
+
 def test_another_encoding_is_read_when_named():
     assert read("query\ttitle\ncafé\t椅子\n".encode("utf-16"), encoding="utf-16")["title"].to_pylist() == ["椅子"]
 

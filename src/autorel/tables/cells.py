@@ -18,19 +18,15 @@ GROUPING = {".": "[, '\xa0\u202f]", ",": "[. '\xa0\u202f]"}
 NOTATIONS = {
     point: rf"[+-]?([1-9]\d?\d?({group}\d\d\d)+|\d*)([{point}]\d*)?([eE][+-]?\d+)?" for point, group in GROUPING.items()
 }
-# The Arrow type for a column, by the kinds of value in it.
-TYPES = {
-    frozenset(): pa.string(),
-    frozenset({str}): pa.string(),
-    frozenset({bool}): pa.bool_(),
-    frozenset({int}): pa.int64(),
-    frozenset({"long"}): pa.int64(),
-    frozenset({int, "long"}): pa.int64(),
-    frozenset({float}): pa.float64(),
-    frozenset({int, float}): pa.float64(),
-    frozenset({date}): pa.date32(),
-    frozenset({datetime}): pa.timestamp("us"),
-}
+# A column takes the first Arrow type that holds all its kinds of value.
+TYPES = (
+    (pa.string(), {str}),
+    (pa.bool_(), {bool}),
+    (pa.int64(), {int, "long"}),
+    (pa.float64(), {int, float}),
+    (pa.date32(), {date}),
+    (pa.timestamp("us"), {datetime}),
+)
 
 
 def kind(value: Any) -> object:
@@ -42,7 +38,8 @@ def kind(value: Any) -> object:
 
 def common_type(kinds: Iterable[object], mixed: pa.DataType) -> pa.DataType:
     """The type that holds all these kinds of value, or ``mixed`` (text or JSON text) if there is none."""
-    return TYPES.get(frozenset(kinds) - {type(None)}, mixed)
+    present = set(kinds) - {type(None)}
+    return next((datatype for datatype, held in TYPES if present <= held), mixed)
 
 
 def to_column(values: Sequence[Any]) -> pa.Array:

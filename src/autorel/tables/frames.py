@@ -37,16 +37,17 @@ def as_arrow(table: Any, only: Sequence[str] | None = None, name: str = "The tab
             columns = [each for each in columns if only is None or may_be_one_of(str(each[0]), only)]
             table = pa.table([_from_pandas(values) for _, values in columns], [str(key) for key, _ in columns])
         table = table.to_arrow() if _is_from("polars", table) else pa.table(table)
-        return pa.table(list(map(_plain, table.columns)), table.column_names)
+        return decoded(table, categoricals=True).replace_schema_metadata()
     except (TypeError, ValueError) as error:
         raise AutorelError(f"{name} must be a pandas, Polars or Arrow table: {error}") from error
 
 
-def _plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Decode categoricals and string views, which few of Arrow's functions take."""
-    if pa.types.is_dictionary(column.type) or "string_view" in str(column.type):
-        return pa.chunked_array([pa.array(column.to_pylist())])
-    return column
+def decoded(table: pa.Table, categoricals: bool) -> pa.Table:
+    """The table with plain types in place of string views, which few of Arrow's functions take, or categoricals."""
+    for index, field in enumerate(table.schema):
+        if "string_view" in str(field.type) or (categoricals and pa.types.is_dictionary(field.type)):
+            table = table.set_column(index, field.name, pa.array(table[index].to_pylist()))
+    return table
 
 
 def _from_pandas(column: Any) -> pa.Array:

@@ -16,6 +16,7 @@ from autorel.tables import cells, delimited, formats
 from autorel.tables.aliases import could_meet, with_usual_names
 from autorel.tables.columns import Needs, content_of, require_columns
 from autorel.tables.files import FORMATS, File, Frame, find_files
+from autorel.tables.frames import decoded
 from autorel.tables.limits import HEADER_WITHIN, MAX_FIELD, check_width, first_longer_than, is_too_sparse, too_long
 from autorel.tables.lists import one_rating_a_cell
 from autorel.tables.records import json_records
@@ -112,7 +113,8 @@ def _parquet(file: File, needs: Needs, encoding: str, keep_empty: bool) -> Itera
         parquet = pq.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20)
         if parquet.metadata.num_rows == 0:
             yield parquet.schema_arrow.empty_table()
-        yield from map(pa.table, parquet.iter_batches(BATCH_ROWS))
+        for batch in parquet.iter_batches(BATCH_ROWS):
+            yield decoded(pa.table(batch), categoricals=False)
 
 
 def _json(file: File, needs: Needs, encoding: str, keep_empty: bool) -> Iterator[pa.Table]:
