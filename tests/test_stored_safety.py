@@ -131,6 +131,15 @@ def test_a_changed_model_file_is_refused_wherever_it_is_read(workdir, monkeypatc
         Runtime("cpu").open(stage)
 
 
+@pytest.mark.parametrize("folder", ["history/stages", "heldout"])
+def test_clearing_old_cascades_spares_a_linked_folders_other_files(autorel, workdir, folder):
+    (link := workdir / folder).mkdir(parents=True, exist_ok=True)
+    link.symlink_to(own := link.rename(workdir.parent / "own"))
+    (own / "sales.parquet").write_text("mine")
+    autorel("cascade", f"workdir={workdir}", "force=true")
+    assert (own / "sales.parquet").exists()
+
+
 def test_a_stored_stages_name_cannot_replace_a_folder_outside(refusal, workdir):
     (own := workdir.parent / "own" / "notes.txt").parent.mkdir()
     own.write_text("mine")

@@ -1,4 +1,4 @@
-"""Trying a request again after a passing fault, and pausing for as long as a server asks."""
+"""Trying a request again after a temporary fault, and pausing for as long as a server asks."""
 
 import threading
 import time

@@ -23,6 +23,8 @@ def multirun(command: str, given: Mapping[str, str]) -> None:
     if command not in (able := [name for name, settings in COMMANDS.items() if hasattr(settings, "trial")]):
         raise AutorelError(f"--multirun works with {', '.join(able)}.")
     choices = {key: _choices(key, typed) for key, typed in given.items()}
+    if key := next((key for key, values in choices.items() if not values), None):
+        raise AutorelError(f"{key}={given[key]} has no values to sweep.")
     swept = [key for key, values in choices.items() if len(values) > 1]
     combinations = [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
     # Trials that all meet one accuracy target differ in cost; any others differ in accuracy.

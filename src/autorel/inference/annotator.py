@@ -48,7 +48,7 @@ class Annotator:
     def __init__(self, workdir: Workdir, runtime: Runtime, known: Any = None) -> None:
         self._workdir, self._runtime, self._changing = workdir, runtime, threading.Lock()
         self._known_tables = known
-        # Replaced whole. A call holds on to the one that it began with, which is freed when its last call ends.
+        # Never changed in place: a call keeps the one that it began with, whatever `reload` and `close` do meanwhile.
         self._loaded: Loaded | None = self._with_known(Labeller.load(workdir, runtime), workdir.state())
 
     def _with_known(self, labeller: Labeller, state: ProjectState) -> Loaded:

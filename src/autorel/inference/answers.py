@@ -1,4 +1,4 @@
-"""From any rows to their answers. Repeats, rows without text and rows that people graded never reach the cascade."""
+"""Answers for rows of pairs. Repeats, rows without text and rows that people graded never reach the cascade."""
 
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -22,7 +22,7 @@ from autorel.tables.frames import as_arrow, with_columns
 
 CHUNK_PAIRS = 32768
 FAILED = " failed: "
-"""In a reason, this follows the name of a stage that may do better when asked again. No name holds a colon."""
+"""Marks a ``reason`` as a stage's failure, which is worth a retry. No stage's name can contain it."""
 
 
 class UniquePairs:
@@ -101,14 +101,10 @@ def answer_pairs(labeller: Labeller, pairs: Pairs, known: Known, activity: str |
 def annotate_table(labeller: Labeller, frame: Any, columns: Columns, known: Known, output: Output) -> Any:
     """A copy of a pandas, Polars or Arrow table, with its answers."""
     needs = columns.needs("query", "title")
-    names: list[str] | None = [
-        columns.query,
-        *columns.names("title"),
-        *(column_of(name, columns) for name in labeller.fields),
-    ]
-    if not has_columns(getattr(frame, "column_names", getattr(frame, "columns", [])), needs):
-        names = None  # They may be there under other tools' names.
-    table = with_usual_names(as_arrow(frame, names), needs, "The table")
+    names = [columns.query, *columns.names("title"), *(column_of(name, columns) for name in labeller.fields)]
+    # Only those columns are converted, unless they have to be found under other tools' names.
+    usual = has_columns(getattr(frame, "column_names", getattr(frame, "columns", [])), needs)
+    table = with_usual_names(as_arrow(frame, names if usual else None), needs, "The table")
     answers = answer_pairs(labeller, Pairs.read(table, columns, known.fields(labeller.fields)), known)
     return with_columns(frame, output.columns(answers, labeller))
 

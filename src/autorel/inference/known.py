@@ -99,7 +99,7 @@ class Known:
         return list(dict.fromkeys([*read, TITLE_FIELDS] if self and self.informs else read))
 
     def plus(self, newer: "Known") -> "Known":
-        """These grades and the ``newer`` ones, which win on the same pair. Its time depends only on their queries."""
+        """These grades and the ``newer`` ones, which win on the same pair. Only the newer ones' queries are copied."""
         if not self:
             return newer or self
         merged = {

@@ -68,9 +68,9 @@ def command(settings_class: Callable[P, S]) -> Callable[[Callable[[S], R]], Call
         parameters = "".join(f"\n{name}\n    {key.meaning}" for name, key in struct.known_keys().items())
         summary, returns, rest = (inspect.getdoc(function) or "").partition("Returns\n")
         call.__doc__ = f"{summary}Parameters\n----------{parameters}\n\n{returns}{rest}"
-        plain = [
-            p.replace(annotation=getattr(p.annotation, "__origin__", p.annotation))
-            for p in signature.parameters.values()
+        plain = [  # The types without their Annotated notes.
+            each.replace(annotation=getattr(each.annotation, "__origin__", each.annotation))
+            for each in signature.parameters.values()
         ]
         vars(call)["__signature__"] = inspect.signature(function).replace(parameters=plain)
         return call

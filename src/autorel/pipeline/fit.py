@@ -40,6 +40,7 @@ def fit(settings: FitSettings) -> Result:
     default = default_stages(project, routing)
     specs = {spec.name: spec for spec in stage_specs(project, default)}
     teaching, kinds = Teaching(project, specs), [spec.kind for spec in specs.values()]
+    # A line-up that the user chose is remembered. Otherwise it stays "every trained stage".
     if project.state.stages or settings.given.get("stage") or (settings.sets("judges", "unlabelled") and not default):
         project.state.stages = list(specs)
     if project.state.stages or not project.stage_names():  # Fail before training, not after.

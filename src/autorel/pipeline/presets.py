@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
-from functools import cache
+from functools import cache, reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +40,10 @@ def preset(group: str, choice: Preset, default: str, experiment: str | None = No
     for key, value in changes.items():
         if key not in known or key == "_target_":
             raise _unknown(group, key, list(known))
-        section, _, last = key.rpartition(".")
-        (values[section] if section else values)[last] = value
+        if key == "name" and group != "stage" and value != known[key]:
+            raise AutorelError(f"{group}.name cannot be changed. Choose another preset, as in {group}={value}.")
+        *sections, last = key.split(".")
+        reduce(getitem, sections, values)[last] = value
     return values
 
 
@@ -60,7 +63,7 @@ def _values(group: str, name: str, experiment: str | None = None) -> dict[str, A
     """Loading Hydra takes longer than some commands do, so a built-in preset that includes no other is just read."""
     if experiment is None and name in options(group) and not Path("conf", group, f"{name}.yaml").exists():
         values = msgspec.yaml.decode((CONF / group / f"{name}.yaml").read_bytes())
-        if "defaults" not in values and "???" not in values.values():
+        if "defaults" not in values:
             return values
     return _compose({group: name, "experiment": experiment})[0][group]
 

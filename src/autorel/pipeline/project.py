@@ -5,7 +5,6 @@ import secrets
 import time
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -18,7 +17,7 @@ from autorel.qrels.lookups import Lookups
 from autorel.routing.target import Target
 from autorel.settings.base import RuntimeSettings, TableSettings
 from autorel.settings.project import CascadeSettings, ProjectSettings, RoutingSettings
-from autorel.settings.values import checked_struct, names_a_file
+from autorel.settings.values import checked_struct, names_a_file, user_path
 from autorel.stages.runtime import Runtime, SourceTable
 from autorel.store import documents
 from autorel.store.project import DataSpec
@@ -41,7 +40,7 @@ def absolute(path: Any) -> Any:
         return None if None in (paths := list(map(absolute, path))) else paths
     if not isinstance(path, str | os.PathLike):
         return None
-    return path if "://" in str(path) else str(Path(path).expanduser().absolute())
+    return path if "://" in str(path) else str(user_path(path).absolute())
 
 
 def as_list(paths: str | list[str] | None) -> list[str]:

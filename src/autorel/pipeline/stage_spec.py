@@ -29,7 +29,7 @@ from autorel.training.recipe import Hardware, Recipe
 
 
 class StageSpec:
-    """``unlabelled`` names the files whose pairs the teacher grades."""
+    """A stage's checked settings. ``unlabelled`` names the files whose pairs its teacher grades."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class StageSpec:
     def from_keys(
         cls, keys: Mapping[str, Any], stored: Stage | None = None, given: Collection[str] = ()
     ) -> "StageSpec":
-        """Keys from a work directory come with their ``stored`` stage, and with those that the user has ``given``."""
+        """If the keys come from a ``stored`` stage, ``given`` names those that the user gave in this command."""
         return cls(TrainSettings.from_keys(keys, experiment_keys(keys)), keys.get("unlabelled"), stored, given)
 
     def refuse_untrained(self, *keys: str) -> None:
@@ -87,7 +87,7 @@ class StageSpec:
         return [f"{key}={as_typed(value)}" for key, value in kept.items()]
 
     def update(self, project: Project, dataset: Dataset, tracker: Tracker, waiting: Collection[str]) -> None:
-        """Do only what the stored stage lacks. The stages in ``waiting`` have not had their turn yet."""
+        """Train or export the stage if it is out of date. ``fit`` has yet to update the stages in ``waiting``."""
         infos = project.stage_infos()
         if self.name not in infos:
             self.make(project, dataset, tracker)
@@ -117,7 +117,7 @@ class StageSpec:
     ) -> Stage | None:
         """Train, score and install the stage. On any node but the first, the result is None.
 
-        With ``copied``, the stored weights get that record and are not trained.
+        With ``copied``, nothing is trained: the stored weights are installed again under that record.
         """
         folder, labelled = project.out.training(self.name), dataset.labelled
         node = self.hardware.node_rank()

@@ -48,7 +48,7 @@ def _isotonic_curve(probabilities: np.ndarray, labels: np.ndarray) -> Curve:
 
 
 class Isotonic(Calibrator):
-    """One monotone function of the top probability."""
+    """Isotonic regression on the top probability."""
 
     def fit(self, probabilities: np.ndarray, labels: np.ndarray) -> Self:
         self.curve_ = _isotonic_curve(probabilities, labels)
@@ -59,13 +59,13 @@ class Isotonic(Calibrator):
 
 
 class PerClassIsotonic(Calibrator):
-    """The paper's: one monotone function for each predicted grade.
+    """Isotonic regression for each predicted grade, as in the paper.
 
     A grade predicted for fewer than ``min_rows`` rows takes the function fitted on all rows.
     """
 
     def __init__(self, min_rows: int = 30) -> None:
-        self.min_rows = min_rows
+        self.min_rows = int(min_rows)
 
     def fit(self, probabilities: np.ndarray, labels: np.ndarray) -> Self:
         predicted = probabilities.argmax(1)
@@ -85,7 +85,7 @@ class PerClassIsotonic(Calibrator):
 
 
 class Temperature(Calibrator):
-    """One divisor of the log-probabilities, of the greatest likelihood."""
+    """Temperature scaling: the log-probabilities are divided by one number, fitted by maximum likelihood."""
 
     def fit(self, probabilities: np.ndarray, labels: np.ndarray) -> Self:
         from scipy.optimize import minimize_scalar
@@ -105,7 +105,7 @@ class Temperature(Calibrator):
 
 
 class Platt(Calibrator):
-    """A logistic function of the top probability's log-odds."""
+    """Platt scaling: a logistic function of the top probability's log-odds."""
 
     def fit(self, probabilities: np.ndarray, labels: np.ndarray) -> Self:
         self.slope_, self.intercept_ = fit_line(probabilities.max(1), probabilities.argmax(1) == labels)

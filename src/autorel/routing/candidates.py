@@ -22,25 +22,28 @@ from autorel.stats import clustered_mean
 
 @dataclass(frozen=True)
 class Candidate:
-    """A rule with its cross-validated cost, and whether it is right on each calibration row."""
+    """A rule with its cross-validated cost, and whether it is ``right`` on each calibration row.
+
+    ``corrects`` is true if its policy is to have `Policy.exits`.
+    """
 
     kind: str
     fits: Fits
     rule: Rule
     cost: float
     right: np.ndarray
-    corrects_exits: bool
+    corrects: bool
 
     @cached_property
     def skill(self) -> Skill:
-        return measure_skill(self.fits.held_out, self.rule, self.corrects_exits)
+        return measure_skill(self.fits.held_out, self.rule, self.corrects)
 
 
 class Candidates:
     """Each kind's combiner in ``fits``, fitted once, and its `rules`.
 
-    The fused router with no ``calibrator`` remaps the stages. Otherwise their grades stand, and with no ``calibrator``
-    the paper's recipe takes per-class isotonic and a stage alone takes Platt scaling.
+    The fused router with no ``calibrator`` remaps the stages. Otherwise they keep their own grades, and the default
+    calibrator is per-class isotonic for the paper's recipe and Platt scaling for a stage alone.
     """
 
     def __init__(
@@ -49,7 +52,7 @@ class Candidates:
         self.sample, self.router, self.search = sample, router, search
         self.proposed: dict[str, list[Rule]] = {}
         """Each kind's rules from its latest search."""
-        self.corrects_exits = not isinstance(calibrator, Uncalibrated)
+        self.corrects = not isinstance(calibrator, Uncalibrated)
 
         def separate(default: Calibrator) -> Fits:
             return Fits(sample, lambda rows: Separate.fit(rows.probabilities, rows.labels, calibrator or default))
@@ -120,5 +123,5 @@ class Candidates:
         state = fits.held_out.route(rule)
         cost = state.mean_cost(self.sample.costs)
         # A stage alone is calibrated on the very pairs that it answers. Correcting it again only fits noise.
-        corrects_exits = self.corrects_exits and kind != "single"
-        return Candidate(kind, fits, rule, cost, state.grade == self.sample.labels, corrects_exits)
+        corrects = self.corrects and kind != "single"
+        return Candidate(kind, fits, rule, cost, state.grade == self.sample.labels, corrects)

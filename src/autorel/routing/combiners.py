@@ -8,8 +8,8 @@ import msgspec
 import numpy as np
 
 from autorel.routing.calibrators import Calibrator
-from autorel.routing.logistic import log, logit, sigmoid, softmax
-from autorel.routing.network import Network, fit_network
+from autorel.routing.logistic import log, sigmoid, softmax
+from autorel.routing.network import Network, fit_gains, fit_network
 from autorel.routing.remap import Remap
 from autorel.routing.router import VOTE, Prediction, StagePath
 from autorel.stats import effective_groups
@@ -19,10 +19,9 @@ MAX_FITTED_ROWS = 200_000
 MAX_POOLED_ROWS = 10_000
 BIAS_L2 = 2.0
 NETWORK_L2 = 35.0
-GAIN_L2 = 1e-6
 
 OwnGrades = dict[StagePath, int]
-"""For each set of stages whose remapped grade is not used, the stage whose own grade stands."""
+"""The sets of stages for which remapping does not help, each with the stage whose own grade is given instead."""
 
 
 class Separate(msgspec.Struct, tag="separate", omit_defaults=True):
@@ -65,6 +64,7 @@ class Remapped(msgspec.Struct, tag="remapped", omit_defaults=True):
         )
 
     def keeping(self, own: OwnGrades) -> "Remapped":
+        """A copy in which these stages keep their own grades."""
         return Remapped(self.remaps, tuple(stage for stage in range(len(self.remaps)) if (stage,) not in own))
 
     def distribution(self, path: StagePath, probabilities: Sequence[np.ndarray]) -> np.ndarray:
@@ -87,8 +87,8 @@ class Remapped(msgspec.Struct, tag="remapped", omit_defaults=True):
 class Fusion(msgspec.Struct, omit_defaults=True):
     """One distribution from several stages: a weighted sum of their log-probabilities, plus a learnt correction.
 
-    ``gain`` predicts the accuracy that each run of further stages in ``onward`` would add. With ``own``, that stage's
-    grade stands, and its probability is the confidence.
+    ``gain`` predicts the accuracy that each sequence of further stages in ``onward`` would add. With ``own``, the grade
+    is that stage's, and the distribution only gives its confidence.
     """
 
     stages: StagePath = msgspec.field(name="seen")
@@ -140,17 +140,13 @@ class Fused(msgspec.Struct, tag="fused", omit_defaults=True):
             fusions.append(Fusion(path, weights, bias, correction, calibrated, onward, None, np.zeros(0)))
 
         for fusion in (fusion for fusion in fusions if fusion.onward):
-            # The gain to predict is the one that the larger fusion expects. The labels would give a far noisier one.
-            distribution, larger = fused[fusion.stages], [fused[fusion.stages + more] for more in fusion.onward]
-            answers = np.arange(len(distribution)), distribution.argmax(1)
-            gains = np.column_stack([later.max(1) - later[answers] for later in larger])
-            fusion.gain_offsets = logit(gains.mean(0))
-            features = _gain_features(np.hstack([by_stage[stage] for stage in fusion.stages]), distribution)
-            offsets = np.broadcast_to(fusion.gain_offsets, gains.shape)
-            fusion.gain = fit_network(features, offsets, gains, sigmoid, GAIN_L2, seed)
+            now, later = fused[fusion.stages], [fused[fusion.stages + more] for more in fusion.onward]
+            features = _gain_features(np.hstack([by_stage[stage] for stage in fusion.stages]), now)
+            fusion.gain_offsets, fusion.gain = fit_gains(features, now, later, seed)
         return cls(fusions)
 
     def keeping(self, own: OwnGrades) -> "Fused":
+        """A copy in which these fusions give a stage's own grade."""
         return Fused([msgspec.structs.replace(fusion, own=own.get(fusion.stages)) for fusion in self.fusions])
 
     def _fusion(self, path: StagePath) -> Fusion:
@@ -187,9 +183,11 @@ def _vote(grades: Sequence[np.ndarray], size: int) -> np.ndarray:
 
 
 def stage_sets(stages: int) -> list[StagePath]:
-    """The sets of stages to fuse: all of them, or for a long line-up, all pairs and unbroken runs."""
+    """The sets of stages to fuse: all of them, or for a long line-up, those of one or two and consecutive ones."""
     subsets = [path for size in range(1, stages + 1) for path in combinations(range(stages), size)]
-    return [s for s in subsets if stages <= ALL_SUBSETS_UP_TO or len(s) <= 2 or s[-1] - s[0] < len(s)]
+    if stages <= ALL_SUBSETS_UP_TO:
+        return subsets
+    return [path for path in subsets if len(path) <= 2 or path[-1] - path[0] < len(path)]
 
 
 def _stage_features(probabilities: np.ndarray) -> np.ndarray:
@@ -201,8 +199,8 @@ def _stage_features(probabilities: np.ndarray) -> np.ndarray:
 
 
 def _gain_features(features: np.ndarray, distribution: np.ndarray) -> np.ndarray:
-    top = np.sort(distribution, axis=1)[:, :-3:-1]
-    return np.hstack([features, top, np.log(top[:, :1] - top[:, 1:] + 0.05), np.log(top[:, 1:] + 1e-3)])
+    second, first = np.sort(distribution, axis=1)[:, -2:].T
+    return np.column_stack([features, first, second, np.log(first - second + 0.05), np.log(second + 1e-3)])
 
 
 def _pool(logs: np.ndarray, weights: np.ndarray, bias: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ FOLDS = 4
 class Sample:
     """Calibration rows: probabilities of shape (stages, rows, grades), labels, query numbers and stage costs.
 
-    The stages in ``score_only`` give a raw score, so they have no grade of their own to keep.
+    The stages in ``score_only`` give a raw score, so they have no grade of their own and are always remapped.
     """
 
     probabilities: np.ndarray
@@ -127,7 +127,9 @@ class Fits:
         return own
 
     def _as_served(self, combiner: Combiner) -> Combiner:
-        return combiner.keeping(self.own_grades) if self._remapped and not isinstance(combiner, Separate) else combiner
+        if not self._remapped or isinstance(combiner, Separate):
+            return combiner
+        return combiner.keeping(self.own_grades)
 
     @cached_property
     def held_out(self) -> Predictions:
@@ -145,8 +147,8 @@ class Fits:
 def remapped_fits(sample: Sample) -> Fits:
     """Each stage remapped by itself.
 
-    A few large queries can teach biases for or against a grade that other queries lack. So a stage that keeps its own
-    grade gets such biases only if they raise the cross-validated likelihood by a standard error.
+    A few large queries can teach a bias towards one grade that does not hold for other queries. So a stage that keeps
+    its own grade gets such biases only if they raise the cross-validated likelihood by a standard error.
     """
 
     def fit(rows: Sample, no_biases: StagePath = ()) -> Remapped:
@@ -160,4 +162,6 @@ def remapped_fits(sample: Sample) -> Fits:
         gain, error = clustered_mean(gains, sample.groups)
         if gain <= error:
             no_biases.append(stage)
-    return Fits(sample, lambda rows: fit(rows, tuple(no_biases)).keeping(full.own_grades)) if no_biases else full
+    if not no_biases:
+        return full
+    return Fits(sample, lambda rows: fit(rows, tuple(no_biases)).keeping(full.own_grades))

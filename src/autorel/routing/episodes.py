@@ -1,4 +1,4 @@
-"""Rows to fit the known-grades update on, made by hiding some of each labelled query's grades."""
+"""Training rows for the known-grades update. In an episode, some of a query's grades are shown and the rest hidden."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -17,7 +17,7 @@ MAX_EPISODES = 3000
 MAX_TARGETS = 32
 RANKED_SHARE = 1 / 3
 WRONG_SHARE = 0.15
-"""The share of episodes with one wrong grade, so that the update does not stake a query on a single grade."""
+"""The share of episodes with one wrong grade, so that the update learns not to rely on any single grade."""
 
 
 class LabelledQuery(NamedTuple):

@@ -10,7 +10,7 @@ MAX_KNOWN = 256
 """A query's known grades beyond this many are left out, by a hash of the title."""
 BATCH = 128
 CONTEXTS = 3
-"""The last features of the evidence say how much it is worth, and are the same for every grade."""
+"""How many of the evidence's features, at its end, measure its reliability. They are the same for every grade."""
 
 
 class KnownQuery:
@@ -36,7 +36,7 @@ class KnownQuery:
         return np.einsum("s,snk->nk", self.kernel, products.kernels(self.known))
 
     def evidence(self, pairs: QueryPairs) -> np.ndarray:
-        """Features of shape (pairs, grades, features) for other pairs of the query. They suit every stage."""
+        """Features of shape (pairs, grades, features) for other pairs of the query. They depend on no stage."""
         if len(pairs.titles) > BATCH:
             batches = np.split(np.arange(len(pairs.titles)), range(BATCH, len(pairs.titles), BATCH))
             return np.concatenate([self.evidence(pairs.take(batch)) for batch in batches])

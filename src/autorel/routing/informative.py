@@ -39,7 +39,7 @@ def most_informative_across(
     kernel: np.ndarray | None, queries: Sequence[OpenQuery], count: int
 ) -> list[tuple[int, int]]:
     """The same over many queries: the index of each pick's query, and of the pair within it."""
-    best: list[tuple[float, int, int, int]] = []
+    best: list[tuple[float, int, int, int]] = []  # A heap with the worst pick first. Earlier picks win ties.
     totals = np.array([query.doubt.sum() for query in queries])
     for number in np.argsort(-totals, kind="stable").tolist():
         if len(best) == count and totals[number] <= best[0][0]:  # No grade removes more doubt than its query has.
@@ -60,8 +60,9 @@ def _picks(kernel: np.ndarray | None, query: OpenQuery) -> Iterator[tuple[int, f
     """
     doubts, last = query.doubt, np.inf
     order = np.argsort(-doubts, kind="stable")
-    rows = order[: MAX_CANDIDATES if kernel is not None and len(kernel) and len(order) > 1 else 0]
-    if kernel is not None and len(rows):
+    rows = order[:0]
+    if kernel is not None and len(kernel) and len(order) > 1:
+        rows = order[:MAX_CANDIDATES]
         covariance, doubt = _covariance(kernel, query.pairs.take(rows), query.known), doubts[rows]
         waiting = np.ones(len(rows), bool)
         while waiting.any():
@@ -69,8 +70,9 @@ def _picks(kernel: np.ndarray | None, query: OpenQuery) -> Iterator[tuple[int, f
             explained = covariance**2 / np.outer(variance, variance + 1)
             np.fill_diagonal(explained, 1)
             gains = np.where(waiting, doubt @ explained, -1)
-            waiting[best := gains.argmax()] = False
-            yield int(rows[best]), (last := min(last, gains[best]))
+            best = gains.argmax()
+            waiting[best], last = False, min(last, gains[best])
+            yield int(rows[best]), last
             doubt = doubt * (1 - explained[:, best])
             covariance = covariance - np.outer(covariance[best], covariance[best]) / (variance[best] + 1)
     for row in order[len(rows) :].tolist():

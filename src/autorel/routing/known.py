@@ -14,7 +14,7 @@ from autorel.routing.router import Prediction, StagePath
 
 
 class Gains(msgspec.Struct):
-    """Predicts the accuracy that each run of further stages in ``onward`` would add to an updated distribution."""
+    """Predicts the accuracy that each sequence of further stages in ``onward`` would add to an updated distribution."""
 
     onward: list[StagePath]
     offsets: np.ndarray
@@ -46,7 +46,7 @@ class KnownUpdate(msgspec.Struct, omit_defaults=True):
         return result
 
     def _halved(self) -> GradeRegression:
-        """Half of the update in log-odds. The whole would count twice the grades that the stages have learnt."""
+        """Half of the update, in log-odds. The stages learnt these queries' grades, which would else count twice."""
         shared = self.regression.shared / 2
         shared[0, : len(self.stages)] += 0.5 / len(self.stages)
         return GradeRegression(shared, self.regression.by_grade / 2)

@@ -58,7 +58,7 @@ def accuracy_by_known(policy: Policy, scores: Scores, seed: int = 0) -> list[Kno
     model = model.with_reference or model
     queries, rng = labelled_queries(scores, model.reference), np.random.default_rng(seed)
     sizes = np.array([len(query.rows) for query in queries])
-    # As many known grades as leave at least half of the pairs in queries that are large enough.
+    # A count is shown only if the queries that have more pairs than that hold at least half of all the pairs.
     counts = [n for n in COUNTS if (sizes > n).sum() >= MIN_QUERIES and 2 * sizes[sizes > n].sum() >= sizes.sum()]
     if not counts:
         return []

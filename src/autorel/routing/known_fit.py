@@ -1,14 +1,12 @@
 """Fitting the known-grades model on a cascade's calibration rows."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from autorel.data.scores import Scores
 from autorel.routing.episodes import Episodes, fit_kernel, labelled_queries, sample_episodes
 from autorel.routing.known import Gains, KnownModel, KnownUpdate, gain_features, regression_inputs
-from autorel.routing.logistic import log, logit, sigmoid
-from autorel.routing.network import fit_network
+from autorel.routing.logistic import log
+from autorel.routing.network import fit_gains
 from autorel.routing.policy import Policy
 from autorel.routing.regression import GradeRegression
 from autorel.routing.router import Prices, StagePath, Thresholds
@@ -17,7 +15,6 @@ from autorel.stats import clustered_mean
 MIN_QUERIES = 8
 """With fewer queries of two or more pairs, cross-validation cannot tell whether the update helps."""
 FOLDS = 3
-GAIN_L2 = 1e-6
 MAX_EPISODE_CELLS = 200_000
 """The most rows times grades that an update is fitted on."""
 
@@ -39,15 +36,14 @@ def fit_known_model(policy: Policy, scores: Scores, seed: int = 0, reference: bo
     onward = _onward(policy, probabilities[:, :1])
     if not _helps(policy, max(onward, key=len), probabilities, episodes):
         return KnownModel(np.zeros(0), [])
-    updates = [_fit_update(path, probabilities, episodes) for path in onward]
-    updated = {each.stages: each.distribution(_of(each.stages, probabilities), episodes.evidence) for each in updates}
-    for update in updates:
-        path = update.stages
+    updates = {path: _fit_update(path, probabilities, episodes) for path in onward}
+    updated = {path: updates[path].distribution(_scores_of(path, probabilities), episodes.evidence) for path in onward}
+    for path, update in updates.items():
         if isinstance(policy.rule, Prices) and onward[path]:
-            features = gain_features(_of(path, probabilities), episodes.evidence, updated[path])
+            features = gain_features(_scores_of(path, probabilities), episodes.evidence, updated[path])
             later = [updated[path + more] for more in onward[path]]
-            update.gains = _fit_gains(onward[path], features, updated[path], later, seed)
-    return KnownModel(kernel, updates, stage)
+            update.gains = Gains(onward[path], *fit_gains(features, updated[path], later, seed))
+    return KnownModel(kernel, list(updates.values()), stage)
 
 
 def fit_known_models(policy: Policy, scores: Scores, seed: int, first_is_column: bool) -> KnownModel:
@@ -58,49 +54,39 @@ def fit_known_models(policy: Policy, scores: Scores, seed: int, first_is_column:
     return model
 
 
-def _of(path: StagePath, probabilities: np.ndarray) -> list[np.ndarray]:
+def _scores_of(path: StagePath, probabilities: np.ndarray) -> list[np.ndarray]:
     return [probabilities[stage] for stage in path]
 
 
 def _onward(policy: Policy, probabilities: np.ndarray) -> dict[StagePath, list[StagePath]]:
-    """Each set of stages that can have scored a pair, with the runs of further stages that the rule weighs there."""
+    """Each set of stages that can have scored a pair, with the sequences of further stages that it could go on to."""
     rule = policy.rule
     if isinstance(rule, Thresholds):
         return {rule.path[:count]: [] for count in range(1, len(rule.path) + 1)}
     onward, paths = {}, [rule.path[:1]]
     while paths:
         path = paths.pop()
-        gains = policy.combiner.predict(path, _of(path, probabilities)).gains
+        gains = policy.combiner.predict(path, _scores_of(path, probabilities)).gains
         onward[path] = [more for more in gains if set(more) <= set(rule.path)]
         paths += [path + more for more in onward[path] if path + more not in (*onward, *paths)]
     return onward
 
 
 def _fit_update(path: StagePath, probabilities: np.ndarray, episodes: Episodes) -> KnownUpdate:
-    features, context = regression_inputs(_of(path, probabilities), episodes.evidence)
+    features, context = regression_inputs(_scores_of(path, probabilities), episodes.evidence)
     start = GradeRegression.averaging(len(path), features, context)
     return KnownUpdate(path, start.refitted(features, context, episodes.grades, episodes.groups))
 
 
 def _helps(policy: Policy, path: StagePath, probabilities: np.ndarray, episodes: Episodes) -> bool:
     """Whether the cross-validated update clearly lowers these stages' log loss, and loses no accuracy."""
-    every_stage = Policy(policy.combiner, Thresholds(path, (*[2.0] * (len(path) - 1), -1.0)), {}).routed(probabilities)
+    never_stop_early = Thresholds(path, (*[2.0] * (len(path) - 1), -1.0))
+    every_stage = Policy(policy.combiner, never_stop_early, {}).routed(probabilities)
     plain, updated = every_stage.distributions(episodes.grades.shape[1]), np.zeros_like(episodes.grades)
     for fold in range(FOLDS):
         held = episodes.groups % FOLDS == fold
         update = _fit_update(path, probabilities[:, ~held], episodes.take(~held))
-        updated[held] = update.distribution(_of(path, probabilities[:, held]), episodes.evidence[held])
+        updated[held] = update.distribution(_scores_of(path, probabilities[:, held]), episodes.evidence[held])
     gain, error = clustered_mean((episodes.grades * (log(updated) - log(plain))).sum(1), episodes.groups)
     labels = episodes.grades.argmax(1)
     return gain > error and (updated.argmax(1) == labels).sum() >= (every_stage.state.grade == labels).sum()
-
-
-def _fit_gains(
-    onward: list[StagePath], features: np.ndarray, now: np.ndarray, later: Sequence[np.ndarray], seed: int
-) -> Gains:
-    """The gain to predict is the one that the later update expects. The labels would give a far noisier one."""
-    answers = np.arange(len(now)), now.argmax(1)
-    gains = np.column_stack([each.max(1) - each[answers] for each in later])
-    offsets = logit(gains.mean(0))
-    network = fit_network(features, np.broadcast_to(offsets, gains.shape), gains, sigmoid, GAIN_L2, seed)
-    return Gains(onward, offsets, network)

@@ -22,7 +22,7 @@ WIDENING = 1.25
 
 
 class Fold(msgspec.Struct):
-    """What tuning chose without one fold's queries: the policy and, if it remaps, each stage by itself."""
+    """The policy that was tuned without one fold's queries, and that tuning's `Tuned.alone`."""
 
     routing: Policy
     alone: Remapped | None

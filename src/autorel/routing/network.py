@@ -3,10 +3,12 @@
 scikit-learn's has no offset to start from, and takes too long for the many fits that cross-fitting needs.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import msgspec
 import numpy as np
+
+from autorel.routing.logistic import logit, sigmoid
 
 HIDDEN = 48
 BATCH = 256
@@ -14,6 +16,7 @@ MAX_STEPS = 2000
 MAX_EPOCHS = 25
 LEARNING_RATE = 0.01
 WEIGHT_DECAY = 0.1
+GAIN_L2 = 1e-6
 
 
 class Network(msgspec.Struct):
@@ -64,5 +67,19 @@ def fit_network(
         rate = LEARNING_RATE * (1 - step / steps) * (1 - 0.99**step) ** 0.5 / (1 - 0.9**step)
         weights -= rate * (momentum / (np.sqrt(variance) + 1e-8) + WEIGHT_DECAY * weights)
 
+    # The standardising of the features is folded into the first layer.
     scaled = first[:-1] / spread[:, None]
     return Network(np.vstack([scaled, first[-1] - centre @ scaled]).round(7), second.astype(np.float64).round(7))
+
+
+def fit_gains(
+    features: np.ndarray, now: np.ndarray, later: Sequence[np.ndarray], seed: int
+) -> tuple[np.ndarray, Network]:
+    """Offsets and a network that predict how much more accurate each ``later`` distribution is than that of ``now``.
+
+    The target is the gain that the later distribution expects. The labels would give a far noisier one.
+    """
+    answers = np.arange(len(now)), now.argmax(1)
+    gains = np.column_stack([each.max(1) - each[answers] for each in later])
+    offsets = logit(gains.mean(0))
+    return offsets, fit_network(features, np.broadcast_to(offsets, gains.shape), gains, sigmoid, GAIN_L2, seed)

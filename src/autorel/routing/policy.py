@@ -15,9 +15,10 @@ MIN_LIKELIHOOD_GAIN = 3.0
 
 
 class Policy(msgspec.Struct, omit_defaults=True):
-    """A combiner, a rule, and ``exits``: by mask of stages, the slope and intercept that correct the confidence.
+    """A combiner that gives each pair an answer, and a rule that says where the pair stops.
 
-    ``known`` lets people's grades of a query inform its other pairs.
+    ``exits`` recalibrates the confidence of the pairs that one set of stages scored: by the set's bit mask, it
+    has a slope and an intercept in log-odds. ``known`` lets people's grades of a query inform its other pairs.
     """
 
     combiner: Combiner = msgspec.field(name="judge")
@@ -115,16 +116,16 @@ class Routing:
 
 
 def fit_exits(state: RouteState, labels: np.ndarray, among: np.ndarray | bool = True) -> dict[int, tuple[float, float]]:
-    """Fit a correction for each exit where confidence is clearly off, from the rows in the mask ``among``.
+    """`Policy.exits` for each set of stages whose confidence is clearly off, from the rows in the mask ``among``.
 
-    An exit is the set of stages that scored a pair. Only hard pairs reach a late stage, so it is overconfident on them.
+    Only hard pairs reach a late stage, so it is overconfident on them.
     """
-    exits = {}
+    corrections = {}
     for mask in np.unique(state.scored_by[among]):
         rows = (state.scored_by == mask) & among
         logits, right = logit(state.confidence[rows]), state.grade[rows] == labels[rows]
         slope, intercept = fit_line(state.confidence[rows], right)
         gain = binary_loss(logits, right) - binary_loss(slope * logits + intercept, right)
         if gain > MIN_LIKELIHOOD_GAIN or mask >> VOTE:  # No calibrator covers the vote.
-            exits[int(mask)] = (slope, intercept)
-    return exits
+            corrections[int(mask)] = (slope, intercept)
+    return corrections

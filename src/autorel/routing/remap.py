@@ -13,10 +13,10 @@ CLEAR_LOSS = 1.645
 MAX_CLUSTERS = 1000
 """Beyond this many queries, several are resampled together, which bounds the memory."""
 SLOPE_SCALE = 5.0
-"""Enlarges the features that follow a stage's answer, so that the penalty falls mainly on each grade's bias."""
+"""Scales up the features that depend on the stage's answer, so that the L2 penalty mainly restrains the biases."""
 SCARCE_QUERIES = 50
 SCARCE_GRADE_L2 = np.array([100, 100, 100, 10, 100, 100])
-"""Under ``SCARCE_QUERIES``, the penalty on each feature's weights for single grades. The plain bias is the freest."""
+"""Under ``SCARCE_QUERIES``, the penalty on each feature's weights for single grades. The plain bias has the least."""
 CLEAR_BIAS = 2.0
 """The standard errors by which a stage's mean grade must differ from people's, to count as biased."""
 

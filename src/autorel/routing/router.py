@@ -53,7 +53,10 @@ class Thresholds(msgspec.Struct, tag="thresholds", frozen=True, omit_defaults=Tr
 
 
 class Prices(msgspec.Struct, tag="prices", frozen=True, omit_defaults=True):
-    """Go on to the stages whose expected gain most exceeds their ``prices``, both in accuracy. Stop if none does."""
+    """Fusion's rule: go on to the stages whose expected gain most exceeds their ``prices``, or stop if none does.
+
+    A price is a stage's cost in units of accuracy.
+    """
 
     path: StagePath
     prices: tuple[float, ...]
@@ -73,7 +76,7 @@ Predictor = Callable[[StagePath, np.ndarray], Prediction]
 
 
 class RouteState:
-    """Where each pair is: ``stage`` answered last, ``scored_by`` is a bit mask of stages, and ``next`` is due."""
+    """For each pair: the ``stage`` that answered last, a bit mask of those it was ``scored_by``, and the ``next``."""
 
     def __init__(self, rule: Rule, rows: int) -> None:
         self.rule = rule

@@ -48,10 +48,11 @@ class Problem:
         return (first, *(stage for stage in self.stages if stage > first and stage not in self.useless))
 
     def reward(self, grades: np.ndarray) -> np.ndarray:
+        """The chance that each row's grade is right."""
         return self.truth[np.arange(len(grades)), grades]
 
     def measure(self, rule: Rule) -> Measured:
-        """The rule without the stages that it hardly uses, with its cost and accuracy."""
+        """A rule's cost and accuracy. A priced rule first loses the stages that it hardly uses."""
         state = self.predictions.route(rule)
         used = tuple(stage for stage in rule.path if state.reached(stage).mean() >= MIN_REACH)
         if isinstance(rule, Prices) and used != rule.path:
@@ -180,7 +181,7 @@ class Optuna:
                 first = trial.suggest_int("first", 0, stages[-1])
                 prices = [trial.suggest_float(f"price{stage}", 1e-5, 1, log=True) for stage in stages[1:]]
                 return Prices(problem.path_from(first), (0.0, *prices))
-            # Confidences bunch near 1, so search the share of pairs passed on and predict its threshold up.
+            # Confidences bunch near 1, so search over the share of pairs passed on, and look up its threshold.
             shares = [trial.suggest_float(f"share{stage}", 0, 1) for stage in stages]
             tau = [values[round(share * (len(values) - 1))] for share, values in zip(shares, ranked, strict=True)]
             return Thresholds(stages, tuple(map(float, tau)))
@@ -201,14 +202,18 @@ class Optuna:
         objectives = 2 if problem.goal is None and problem.budget is None else 1
         sampler = optuna.samplers.TPESampler(seed=self.seed)
         study = optuna.create_study(directions=["minimize"] * objectives, sampler=sampler)
-        for stage in stages:  # Start from each stage answering alone, and from running them all.
-            dear = {f"price{later}": 1.0 for later in stages[1:]}
-            shares = {f"share{other}": float(other < stage) for other in stages}
-            study.enqueue_trial({"first": stage, **dear} if problem.priced else shares)
-        free = {"first": 0, **{f"price{later}": 1e-5 for later in stages[1:]}}
-        study.enqueue_trial(free if problem.priced else {f"share{stage}": 1.0 for stage in stages})
+        for parameters in _starting_points(stages, problem.priced):
+            study.enqueue_trial(parameters)
         study.optimize(objective, n_trials=max(self.trials, len(stages) + 1))
         return problem.front_of(measured)
+
+
+def _starting_points(stages: StagePath, priced: bool) -> list[dict[str, float]]:
+    """Optuna's first trials: each stage answering alone, and then all of them running."""
+    if priced:
+        dear, free = ({f"price{later}": price for later in stages[1:]} for price in (1.0, 1e-5))
+        return [*({"first": stage, **dear} for stage in stages), {"first": 0, **free}]
+    return [{f"share{stage}": float(stage < last) for stage in stages} for last in range(len(stages) + 1)]
 
 
 Search = Sweep | Optuna

@@ -61,6 +61,7 @@ class Products:
 
     def kernels(self, other: "Products") -> np.ndarray:
         """Similarities of shape (kinds, own pairs, other pairs). Each is 1 between a pair and itself."""
+        # A sorted join on the words: ``own`` and ``theirs`` index the two sides of every match.
         order = np.argsort(other.words)
         first, last = (np.searchsorted(other.words, self.words, side, order) for side in ("left", "right"))
         own = np.repeat(np.arange(len(first)), last - first)

@@ -25,19 +25,19 @@ SMOOTHING = 0.1
 class Skill:
     """The cascade's cross-validated log loss, that of the grades' shares, and the margin by which it must be lower.
 
-    Few queries can seldom show that. Then it is enough that the stages' answers clearly ``follow`` people's grades,
-    and that the log loss is not clearly higher.
+    Few queries can seldom show that. There it is enough that the log loss is not clearly higher, if the stages' answers
+    are clearly ``associated`` with people's grades.
     """
 
     log_loss: float
     shares_log_loss: float
     margin: float
     queries: int
-    follow: bool = False
+    associated: bool = False
 
     @property
     def is_clear(self) -> bool:
-        return self.log_loss < self.shares_log_loss + (self.margin if self.follow else -self.margin)
+        return self.log_loss < self.shares_log_loss + (self.margin if self.associated else -self.margin)
 
     def __str__(self) -> str:
         return (
@@ -58,8 +58,8 @@ def majority_accuracy(labels: np.ndarray) -> float:
     return float(np.bincount(labels).max() / len(labels))
 
 
-def measure_skill(predictions: Predictions, rule: Rule, corrects_exits: bool) -> Skill:
-    """Score the probabilities that ``rule`` would serve, each from a combiner and exits fitted without its query.
+def measure_skill(predictions: Predictions, rule: Rule, corrects: bool) -> Skill:
+    """Score the probabilities that ``rule`` would serve, each from a policy fitted without its query.
 
     Each query counts once, whatever its size, so that one very large query cannot hide the skill on all the others.
     """
@@ -69,7 +69,7 @@ def measure_skill(predictions: Predictions, rule: Rule, corrects_exits: bool) ->
     for combiner, rows in predictions.folds:
         others = np.ones(len(labels), bool)
         others[rows] = False
-        policy = Policy(combiner, rule, fit_exits(state, labels, others) if corrects_exits else {})
+        policy = Policy(combiner, rule, fit_exits(state, labels, others) if corrects else {})
         distributions = policy.routed(sample.probabilities[:, rows]).distributions(grades)
         predicted[rows] = distributions[np.arange(len(rows)), labels[rows]]
 
@@ -82,14 +82,15 @@ def measure_skill(predictions: Predictions, rule: Rule, corrects_exits: bool) ->
         for chance in ((1 - SMOOTHING) * predicted + SMOOTHING * shares, shares)
     )
     margin = student_mean(baseline - own, np.arange(len(sizes))).margin(RISK)
-    follow = len(sizes) < FEW_QUERIES and _p_of_no_association(sample, state) < ASSOCIATION_RISK / len(sample.stages)
-    return Skill(float(own.mean()), float(baseline.mean()), margin, len(sizes), follow)
+    risk = ASSOCIATION_RISK / len(sample.stages)
+    associated = len(sizes) < FEW_QUERIES and _p_of_no_association(sample, state) < risk
+    return Skill(float(own.mean()), float(baseline.mean()), margin, len(sizes), associated)
 
 
 def _p_of_no_association(sample: Sample, state: RouteState) -> float:
     """A one-sided t-test over queries, of the covariance between labels and the scoring stages' expected grades.
 
-    Nothing is fitted, which is where its power comes from. Part of each query's mean is taken off both, as in a
+    It fits nothing, so it has power on few queries. Part of each query's mean is taken off both, as in a
     random-effects regression, since a difference between two queries is only one observation.
     """
     _, queries, sizes = np.unique(sample.groups, return_inverse=True, return_counts=True)

@@ -43,6 +43,7 @@ def unseen_distributions(
         kernel = fit_kernel(shared, rng) if shared else np.ones(1)
         fit_rows, *fit_inputs = _inputs(kernel, others)
         rows, *inputs = _inputs(kernel, [block for group in np.flatnonzero(folds == fold) for block in blocks[group]])
+        # First predict every pair without the stages. Then predict again, with them, the pairs that they scored.
         for stages, usable in ((probabilities[:0], np.ones_like(scored)), (probabilities, scored)):
             fitted, asked = usable[fit_rows], usable[rows]
             if usable is scored and len(np.unique(groups[fit_rows[fitted]])) < MIN_STAGE_QUERIES:
@@ -73,7 +74,7 @@ def _inputs(kernel: np.ndarray, blocks: Sequence[LabelledQuery]) -> list[np.ndar
 
 
 def _left_out(kernel: np.ndarray, pairs: QueryPairs, grades: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """What the Gaussian process of `KnownQuery` says of each pair, given all the others. One inverse serves all."""
+    """Leave-one-out predictions from the Gaussian process of `KnownQuery`, all from one matrix inverse."""
     products, (count, size) = Products(pairs), grades.shape
     precision = np.linalg.inv(np.tensordot(kernel, products.kernels(products)[: len(kernel)], 1) + np.eye(count))
     weights = np.eye(count) - precision / precision.diagonal()[:, None]

@@ -35,7 +35,7 @@ class Target:
 
     @property
     def goal(self) -> float:
-        """What a bound must reach: the accuracy or, for a drop, the (negative) lead over the best single stage."""
+        """What a lower bound must reach: the accuracy, or for a drop, minus that drop."""
         return self.accuracy or -(self.drop or 0.0)
 
     @property

@@ -66,8 +66,8 @@ class Tuner(Candidates):
 
     def _tuned(self, chosen: Candidate, note: str = "") -> Tuned:
         fits = chosen.fits
-        exits = fit_exits(fits.held_out.route(chosen.rule), self.sample.labels) if chosen.corrects_exits else {}
-        policy = Policy(fits.combiner, chosen.rule, exits)
+        corrections = fit_exits(fits.held_out.route(chosen.rule), self.sample.labels) if chosen.corrects else {}
+        policy = Policy(fits.combiner, chosen.rule, corrections)
         others = [] if chosen.kind == "single" else self.proposed.get(chosen.kind, [])
         frontier = others[:: max(1, len(others) // FRONTIER_POINTS)]
         accuracy, cost = float(chosen.right.mean()), fits.served.cost(chosen.rule)
@@ -151,7 +151,7 @@ class Tuner(Candidates):
         )
 
     def _most_accurate(self, target: Target, budget: float) -> Tuned:
-        """The simplest kind whose best rule within the budget is within a standard error of the most accurate."""
+        """Take each kind's best rule for the budget, and of those the simplest within a standard error of the best."""
         best = []
         for kind in self._kinds(target):
             served = self.fits[kind].served
@@ -160,8 +160,7 @@ class Tuner(Candidates):
             within = [self.candidate(kind, rule) for rule in rules if served.cost(rule) <= budget * (1 + ROUNDING)]
             if within:
                 # A fusion's accuracy rises smoothly with cost, so take the dearest: the labels would only add noise.
-                smooth = kind == "fused"
-                best.append(max(within, key=lambda c: (c.cost if smooth else c.right.sum(), -c.cost)))
+                best.append(max(within, key=lambda c: (c.cost if c.kind == "fused" else c.right.sum(), -c.cost)))
         if not best:
             least = self.sample.costs.min() if self.router == "fused" else self.sample.costs[0]
             raise AutorelError(f"target.cost={budget:g} is out of reach. The lowest possible cost is {least:.4g}.")

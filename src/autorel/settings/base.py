@@ -19,6 +19,8 @@ from typing import (
     is_typeddict,
 )
 
+from msgspec import Meta
+
 from autorel.bounds import Amount, Count
 from autorel.errors import AutorelError, suggest
 from autorel.settings.values import checked
@@ -38,10 +40,11 @@ Preset = str | Mapping[str, Any] | None
 if TYPE_CHECKING:
     Location = str | PathLike
     Data = Tables | Preset
-else:  # What is left of them by the time that they are checked.
+else:  # At run time, paths have become text before they are checked.
     Location, Data = str, Preset
 
 
+Names = Annotated[list[str], Meta(min_length=1)]
 Device = Literal["auto", "cpu", "gpu"]
 Verbatim = Annotated[bool, "Do not guard the CSV and TSV cells that a spreadsheet would run as formulas."]
 
@@ -89,6 +92,8 @@ class Settings:
         for key, value in chosen.items():
             section, dot, inner = key.partition(".")
             if section in known and known[section].kind is Preset:
+                names_preset = not dot and key != "data"  # data= may also be files or data frames.
+                value = checked(key, value, str | None) if names_preset else value
                 values.setdefault(section, {})[inner or "preset"] = value
             elif key not in known:
                 hint = suggest(key, known)
@@ -103,6 +108,7 @@ class Settings:
 
     @classmethod
     def flat(cls, keys: Mapping[str, Any]) -> dict[str, Any]:
+        """Nested keys as dotted ones. A dict that names tables stays whole."""
         tables = [name for name, key in cls.known_keys().items() if key.kind is Tables]
         flat = {key.removesuffix(".preset"): value for key, value in flatten(keys, leaves=tables)}
         return {key: value for key, value in flat.items() if key != "data" or value is not None}
@@ -126,6 +132,7 @@ class Settings:
 
 
 def within(key: str, sections: Iterable[str]) -> bool:
+    """Whether a dotted key is one of the sections or lies inside one, as ``stage.lr`` does in ``stage``."""
     return any(key == section or key.startswith(f"{section}.") for section in sections)
 
 
@@ -139,8 +146,8 @@ def flatten(values: Mapping[str, Any], prefix: str = "", leaves: Sequence[str] =
 
 class ColumnKeys(TypedDict, total=False):
     query: Annotated[str, "The column with the query's text, if it is not `query`."]
-    title: Annotated[str | list[str], "The column with the product's text, if it is not `title`, or a list of them."]
-    label: Annotated[str | list[str], "The column with people's grades, if it is not `label`, or one for each rater."]
+    title: Annotated[str | Names, "The column with the product's text, if it is not `title`, or a list of them."]
+    label: Annotated[str | Names, "The column with people's grades, if it is not `label`, or one for each rater."]
     query_id: Annotated[str, "The column with the query's id, if it is not `query_id`."]
     product_id: Annotated[str, "The column with the product's id, if it is not `product_id`."]
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import fields
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
@@ -43,6 +44,11 @@ def names_a_file(typed: str) -> bool:
     return os.path.exists(typed)  # noqa: PTH110  Path.exists raises an error on a text that is too long for a name.
 
 
+def user_path(typed: str | os.PathLike) -> Path:
+    """The path with ``~`` expanded."""
+    return Path(os.path.expanduser(typed))  # noqa: PTH111  Path.expanduser raises an error on a name such as ~draft.
+
+
 def split_items(text: str) -> list[str]:
     """Items between commas. One that holds a comma goes in quotes."""
     return [item for match in ITEM.finditer(text) if (item := _unquoted(match))]
@@ -67,8 +73,8 @@ def checked(key: str, value: Any, kind: Any) -> Any:
     """The value as that type. Text can stand for a number or a list, and a number for text, such as a grade."""
     value = _each(value, lambda item: os.fspath(item) if isinstance(item, os.PathLike) else item)
     as_text = _each(value, lambda item: str(item) if isinstance(item, int | float) else item)
-    errors = []
-    for form in (value, as_numbers(value), as_text, split_items(value) if isinstance(value, str) else value):
+    as_items, errors = split_items(value) if isinstance(value, str) else value, []
+    for form in (value, as_numbers(value), as_text, as_items, as_numbers(as_items)):
         try:
             return msgspec.convert(form, kind)
         except msgspec.ValidationError as error:

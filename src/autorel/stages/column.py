@@ -38,7 +38,10 @@ class ColumnScorer(Scorer):
 
 @dataclass(frozen=True)
 class ColumnStage(StageKind):
-    """`make` fits the ``conversion``. A score table's stage may have ``probabilities``, one column a grade, instead."""
+    """Reads one ``column`` through a ``conversion`` to probabilities, which `make` fits.
+
+    A stage of a score table may instead read ``probabilities``, which names a column for each grade.
+    """
 
     name: str
     column: str | None = None

@@ -14,6 +14,7 @@ from autorel.models.encoding import PairEncoder
 from autorel.models.memory import free_memory
 from autorel.scoring.integrity import check_export
 from autorel.scoring.scorer import Scorer
+from autorel.settings.values import user_path
 from autorel.stages.kind import StageKind, StageRequest
 from autorel.stages.runtime import Runtime
 from autorel.store.stages import Serving, Stage, StageInfo, base_digest, digest_files
@@ -33,11 +34,11 @@ class FineTunedStage(Recipe, StageKind):
         return (TITLE_FIELDS,) if self.boundaries else ()
 
     def digests(self, request: StageRequest, stored: Stage | None = None) -> list[str]:
-        folder = Path(self.model).expanduser()
+        folder = user_path(self.model)
         spellings = [str(folder.absolute())] if folder.is_dir() else []
-        if stored and (typed := stored.info.recipe.get("model")):  # It may have named this folder from elsewhere.
-            then = stored_keys(stored).get("stage.model", typed)
-            if isinstance(then, str) and Path(then).expanduser().resolve() == folder.resolve():
+        if stored and (typed := stored.info.recipe.get("model")):  # It may be another path to the same folder.
+            given_then = stored_keys(stored).get("stage.model", typed)
+            if isinstance(given_then, str) and user_path(given_then).resolve() == folder.resolve():
                 spellings.append(typed)
         older = not stored or "boundaries" not in stored.info.recipe  # Format 1's stages and checkpoints still count.
         return inputs_digests(

@@ -28,7 +28,7 @@ OUT_OF_FOLD, SERVED = "out_of_fold", "served"
 def score_held_out(stage: Stage, labelled: Labelled, runtime: Runtime) -> tuple[np.ndarray, Serving]:
     """The stage's probabilities for all held-out rows. Only those that ``scores.parquet`` lacks are scored.
 
-    They are on the labels' scale, whichever the stage has. A cross-fitted stage gives its out-of-fold ones.
+    They are on the labels' scale, even if the stage has another. A cross-fitted stage gives its out-of-fold ones.
     """
     name, rows = stage.info.name, labelled.rows("calibration", "test")
     if not (stage.scale.same_as(labelled.scale) or stage.scale.is_rescaled(labelled.scale)):
@@ -57,7 +57,7 @@ def score_held_out(stage: Stage, labelled: Labelled, runtime: Runtime) -> tuple[
         probabilities[missing] = score_with_progress(scorer, pairs.take(missing), f"Scoring held-out rows with {name}")
         seconds = max(scorer.clock() - began, 1e-6)
         unreadable = _check_failures(name, scorer, pairs, probabilities)
-        if serving.pairs_per_second is None:
+        if serving.pairs_per_second is None:  # Speed and price are measured only once.
             serving = msgspec.structs.replace(
                 serving,
                 pairs_per_second=(len(missing) - scorer.remembered - unreadable) / seconds,
@@ -91,10 +91,8 @@ def _rows_in(table: pa.Table, pairs: Pairs) -> np.ndarray:
 def _check_failures(name: str, scorer: Scorer, pairs: Pairs, probabilities: np.ndarray) -> int:
     """Refuse a stage that scored too few of the rows. Returns how many it could not read."""
     reasons = [scorer.failure(pairs.take([row])) for row in np.flatnonzero(np.isnan(probabilities).any(1)).tolist()]
-    failures, unreadable = (
-        [reason for reason in reasons if reason not in (UNREADABLE, NOT_GIVEN)],
-        reasons.count(UNREADABLE),
-    )
+    failures = [reason for reason in reasons if reason not in (UNREADABLE, NOT_GIVEN)]
+    unreadable = reasons.count(UNREADABLE)
     if unreadable > MAX_UNREADABLE * len(pairs):
         raise AutorelError(
             f"{name} cannot read {unreadable:,} of {len(pairs):,} held-out rows: {UNREADABLE}. "

@@ -105,7 +105,7 @@ class StageKind(ABC):
         return None
 
     def lacks(self, pairs: Pairs) -> np.ndarray:
-        """A mask of the pairs for which a ``given`` answer has not been bought yet."""
+        """For a ``given`` kind, a mask of the pairs that came without its answer."""
         return np.zeros(len(pairs), bool)
 
     def unused_keys(self) -> tuple[list[str], str]:
@@ -113,7 +113,7 @@ class StageKind(ABC):
         return [], ""
 
     def vetted(self, stored: Stage | None, given: Collection[str]) -> Self:
-        """The settings that are safe to use. With ``stored``, only the keys in ``given`` are known to be the user's."""
+        """These settings, made safe to use. If they come from a ``stored`` stage, only those ``given`` are trusted."""
         return self
 
     def fingerprint(self, scale: Scale) -> str:
@@ -121,7 +121,7 @@ class StageKind(ABC):
         return digest(class_name(type(self)), self, scale.names)
 
     def digests(self, request: StageRequest, stored: Stage | None = None) -> list[str]:
-        """A digest of all that `make` would use, followed by any others that would give the same stage."""
+        """A digest of all that `make` would use, and then any older digests that stand for the same stage."""
         return [self.fingerprint(request.labelled.scale)]
 
     def why_stale(self, stage: Stage, request: StageRequest) -> str | None:
@@ -129,7 +129,7 @@ class StageKind(ABC):
         return None if stage.info.inputs in self.digests(request, stage) else "its settings have changed"
 
     def updated(self, info: StageInfo, request: StageRequest) -> StageInfo:
-        """The record of a stage that is not stale, with any new settings. A new fingerprint has it scored again."""
+        """A stored stage's record, with any new settings that need no training. A new fingerprint rescores it."""
         return info
 
     def make(self, folder: Path, request: StageRequest) -> Stage | None:

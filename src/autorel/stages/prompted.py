@@ -15,6 +15,7 @@ from autorel.errors import AutorelError, require
 from autorel.scoring.prompted.prompt import Prompt
 from autorel.scoring.prompted.settings import Prompted
 from autorel.scoring.scorer import Scorer
+from autorel.settings.values import user_path
 from autorel.stages.kind import OWN_PRECISION, StageKind, StageRequest, digest
 from autorel.stages.runtime import Runtime
 from autorel.store.stages import Serving, Stage
@@ -45,7 +46,7 @@ class PromptedStage(Prompted, StageKind):
 
     def stored_settings(self) -> dict[str, Any]:
         """The rubric gets a file of its own, and a model's folder an absolute path."""
-        folder = Path(self.model).expanduser()
+        folder = user_path(self.model)
         model = str(folder.absolute()) if not self.url and folder.is_dir() else self.model
         settings = asdict(replace(self, model=model, rubric=None))
         # Format 1's digests lack the keys that have a default, so those count only when they are changed.
@@ -62,7 +63,7 @@ class PromptedStage(Prompted, StageKind):
                 consent.check_key(self.name, self.key_env, self.url, given=True)
         if not self.rubric:
             return self
-        pairing = consent.pairing(Path(self.rubric).expanduser().absolute(), self.url)
+        pairing = consent.pairing(user_path(self.rubric).absolute(), self.url)
         if stored is None or "stage.rubric" in given:
             consent.allow(pairing)
         elif not consent.is_allowed(pairing):

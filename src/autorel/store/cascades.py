@@ -73,11 +73,22 @@ def sample_of(rows: Scores, stages: list[StageRef]) -> Sample:
 class Cascade(Document):
     """A tuned cascade.
 
-    ``rows`` names the score table that it was tuned on, and ``reach`` is the share of them that each stage scores.
-    ``frontier`` has other rules, for the report's curve. ``dollars`` is true if costs are in dollars a million pairs.
-    If tuning remapped the stages, ``alone`` is how each would answer by itself. ``best_stage`` is the best alone.
-    With no test rows, ``folds`` has the cascades that measure it. One that is not ``checked`` has met no labels at all:
-    its accuracy, its cost and its confidences mean nothing.
+    Attributes
+    ----------
+    rows : str
+        The name of the table of held-out scores that it was tuned on.
+    reach : list of float
+        The share of the calibration rows that each stage scores.
+    dollars : bool
+        Whether costs are in dollars a million pairs.
+    frontier : list of Rule
+        Other rules, for the report's curve of accuracy against cost.
+    alone, best_stage
+        How each stage would answer by itself, if stages are remapped, and the most accurate of them.
+    folds : list of Fold
+        With no test rows, the cross-validated cascades that measure this one.
+    checked : bool
+        False if it was made with no labels. Its accuracy, cost and confidences then mean nothing.
     """
 
     grades: list[str]
@@ -128,7 +139,7 @@ class Cascade(Document):
     @property
     def time_shares(self) -> list[float]:
         """Each stage's expected share of a job's time."""
-        seconds = [reach / (m.pairs_per_second or 1) for m, reach in zip(self.stages, self.reach, strict=True)]
+        seconds = [reach / (ref.pairs_per_second or 1) for ref, reach in zip(self.stages, self.reach, strict=True)]
         return [each / sum(seconds) for each in seconds]
 
     @property
@@ -152,7 +163,7 @@ class Cascade(Document):
         return f"${cost:.3g} a million pairs" if self.dollars else f"{cost:.3g} a pair"
 
     def credit_whole_model(self, state: RouteState, probabilities: np.ndarray) -> None:
-        """Among stored scores, a pair that took no early exit has those of the whole model, which thus answered it."""
+        """Mark as answered by the whole model the pairs that took no exit. Their two stored scores are equal."""
         if self.early_exits:
             state.stage[(probabilities[EARLY] == probabilities[WHOLE]).all(1)] = WHOLE
 

@@ -12,6 +12,7 @@ from msgspec import Meta
 
 from autorel.data.grades import Scale
 from autorel.errors import AutorelError
+from autorel.settings.values import user_path
 from autorel.store import documents
 from autorel.store.documents import Document
 
@@ -136,7 +137,7 @@ class Stage:
 
 def base_digest(model: str) -> str:
     """A digest of the weights in a local folder. It is empty for a hub id, or a folder that has gone."""
-    folder = Path(model).expanduser()
+    folder = user_path(model)
     files = sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")])
     return digest_files(files) if files else ""
 

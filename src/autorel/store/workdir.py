@@ -19,6 +19,7 @@ from autorel.data.ratings import HUMAN
 from autorel.data.scores import Scores
 from autorel.errors import AutorelError, suggest
 from autorel.routing.router import VOTE_NAME
+from autorel.settings.values import user_path
 from autorel.store import documents
 from autorel.store.cascades import Cascade, StageRef
 from autorel.store.paid_answers import move_answers
@@ -27,6 +28,8 @@ from autorel.store.project import ProjectState
 from autorel.store.stages import Stage
 from autorel.tables.files import File
 
+DIGEST = "[0-9a-f]" * 16
+"""Matches a fingerprint, in a glob or a regular expression."""
 OWN_FILES = {"project.json", "labels.parquet", "cascade.json", "answers.sqlite"}
 OWN_FOLDERS = {
     "stages",
@@ -87,7 +90,7 @@ class Workdir:
     @classmethod
     def at(cls, path: str | Path) -> "Workdir":
         """Open a work directory, and move paid answers out of its cache if an earlier release left them there."""
-        workdir = cls(Path(path).expanduser())
+        workdir = cls(user_path(path))
         move_answers(workdir.cached_answers, workdir.answers)
         return workdir
 
@@ -122,7 +125,7 @@ class Workdir:
         """Remembered paths, with those of copied data frames corrected in case the work directory has moved."""
 
         def now(path: str) -> str:
-            match = re.search(r"[/\\]inputs[/\\]([0-9a-f]{16})\.parquet$", path)
+            match = re.search(rf"[/\\]inputs[/\\]({DIGEST})\.parquet$", path)
             return str(copy.absolute()) if match and (copy := self.input_copy(match[1])).exists() else path
 
         return now(paths) if isinstance(paths, str) else paths and list(map(now, paths))
@@ -276,6 +279,8 @@ class Workdir:
         for name in ("report.html", "metrics.json", "predictions.parquet"):  # They describe the old cascade.
             (self.report / name).unlink(missing_ok=True)
         needed = {path for each in (cascade, self.previous_cascade()) if each for path in self._needed_by(each)}
-        for path in {*self.root.glob("heldout/*.parquet"), *self.root.glob("history/stages/*")} - needed:
+        # Only names that autorel gives, since either folder could be a link to one with the user's own files.
+        stored = {*self.root.glob(f"heldout/{DIGEST}.parquet"), *self.root.glob(f"history/stages/*-{DIGEST}")}
+        for path in stored - needed:
             if remove_if_free(self._pin_of(path)):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()

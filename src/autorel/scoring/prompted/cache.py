@@ -20,7 +20,7 @@ from autorel.store.workdir import Workdir
 class Answer(msgspec.Struct, array_like=True):
     """A pair's probabilities, and its share of the `TokenCounts`, so that it is costed at today's prices.
 
-    It has no probabilities if the pair got no grade among other products, and has yet to get one alone.
+    It has no probabilities if the pair got no grade in a group, and has not yet been graded alone.
     """
 
     probabilities: list[float]

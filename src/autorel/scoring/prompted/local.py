@@ -31,7 +31,7 @@ Ids = tuple[int, ...]
 
 
 class LocalPromptScorer(Backend):
-    """The rubric's keys and values are computed once, and each batch carries on from a copy of them."""
+    """The rubric's key-value cache is computed once, and each batch carries on from a copy of it."""
 
     def __init__(self, recipe: Prompted, prompt: Prompt, on_gpu: bool, threads: int | None = None) -> None:
         self.prompt, self._threads = prompt, threads
@@ -40,6 +40,7 @@ class LocalPromptScorer(Backend):
         head, tail = _around_pair(tokenizer, prompt, recipe.model)
         shared = tokenizer.encode(head, add_special_tokens=False)
         replies = [tuple(tokenizer.encode(tail + symbol, add_special_tokens=False)) for symbol in prompt.symbols]
+        # The tokens that all the replies start with become the end of every prompt. The rest are the grades' answers.
         shared_length = next((at for at, tokens in enumerate(zip(*replies, strict=False)) if len(set(tokens)) > 1), 0)
         ending = replies[0][:shared_length]
         self._answers: list[Ids] = [reply[shared_length:] for reply in replies]

@@ -56,7 +56,7 @@ class Prompt:
 
     @property
     def grouping(self) -> list[int]:
-        """What fingerprints and stored answers add for ``products``. Those of format 1 have nothing."""
+        """The part that ``products`` adds to fingerprints and cache keys. It is empty for 1, as in format 1."""
         return [self.products] if self.products > 1 else []
 
     @cached_property

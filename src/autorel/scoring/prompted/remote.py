@@ -43,16 +43,16 @@ UNASKED = Answer([], 0, 0)
 
 
 class RemotePromptScorer(Scorer):
-    """Answers are stored by pair, and not by request, so that none is bought again among other neighbours."""
+    """Answers are stored by pair, not by request, so a pair is not bought again when it falls in another group."""
 
     def __init__(self, recipe: Prompted, prompt: Prompt, cache: Path | None, budget: Budget) -> None:
         self.recipe, self.prompt, self.spending = recipe, prompt, budget
         self.server, self._cache = Server(recipe, budget), AnswerCache(cache)
         self._failures: dict[Pair, str] = {}
-        self._lock, self._failing = threading.Lock(), 0
+        self._lock, self._failures_in_a_row = threading.Lock(), 0
         self._said: set[str] = set()
-        self._pairs, self._dollars = 0, 0.0
-        self._turn = threading.Lock()
+        self._answered, self._dollars = 0, 0.0
+        self._one_batch_at_a_time = threading.Lock()
         self._has_worked = self._cache.get(self._request(None)) is not None
 
     def score(self, pairs: Pairs) -> np.ndarray:
@@ -69,7 +69,7 @@ class RemotePromptScorer(Scorer):
 
     def dollars_per_million(self) -> float:
         """What the answered pairs cost when they were first asked, whether or not they came from the cache now."""
-        return self._dollars / max(self._pairs, 1) * 1e6
+        return self._dollars / max(self._answered, 1) * 1e6
 
     def record_spending(self, ledger: Path) -> None:
         self.server.budget.keep_in(ledger)
@@ -91,7 +91,7 @@ class RemotePromptScorer(Scorer):
             for row, answer in enumerate(answers[pair] for pair in quoted[piece]):
                 if answer.probabilities:
                     result[row] = answer.probabilities
-                    self._pairs += 1
+                    self._answered += 1
                     self._dollars += self.server.dollars(answer.tokens)
             yield piece, result
 
@@ -99,7 +99,7 @@ class RemotePromptScorer(Scorer):
         return list(map(Pair, map(self.prompt.quoted, pairs.queries), map(self.prompt.quoted, titles_of(pairs))))
 
     def _request(self, pair: Pair | None) -> object:
-        """What a pair's answer is stored under. That of no pair records that the prompt has worked."""
+        """The cache key of a pair's answer. Under the key of None, an entry records that the prompt has worked."""
         message = self.prompt.asking(pair.query, [pair.title]) if pair else self.prompt.instructions
         return [str(self.server.url), self.recipe.model, self.server.decoding, message, *self.prompt.grouping]
 
@@ -113,7 +113,7 @@ class RemotePromptScorer(Scorer):
                 self.server.retries.stop.set()
                 raise
 
-        with self._turn, ThreadPoolExecutor(self.recipe.concurrency) as pool:
+        with self._one_batch_at_a_time, ThreadPoolExecutor(self.recipe.concurrency) as pool:
             self.server.retries.stop.clear()
             try:
                 list(pool.map(ask, groups))
@@ -153,7 +153,7 @@ class RemotePromptScorer(Scorer):
         with self._lock:
             if not self._has_worked:
                 self._cache.put([(self._request(None), answer)])
-            self._failing, self._has_worked = 0, True
+            self._failures_in_a_row, self._has_worked = 0, True
 
     def _fail(self, pair: Pair, reason: NoAnswer) -> None:
         # Once the prompt is known to work, a pair that is refused again does not count. Otherwise a run that asks
@@ -161,10 +161,10 @@ class RemotePromptScorer(Scorer):
         counts = isinstance(reason, Passing) or self._cache.note_refusal(self._request(pair)) or not self._has_worked
         with self._lock:
             self._failures[pair] = str(reason)
-            self._failing += counts
-            if self._failing < FAILURES_IN_A_ROW:
+            self._failures_in_a_row += counts
+            if self._failures_in_a_row < FAILURES_IN_A_ROW:
                 return
-            self._failing = 0
+            self._failures_in_a_row = 0
         raise AutorelError(
             f"{self.recipe.name} failed on {FAILURES_IN_A_ROW} pairs in a row: {reason}. "
             "Check the server, stage.model and the rubric. The answers so far are kept."

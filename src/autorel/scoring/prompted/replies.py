@@ -121,7 +121,7 @@ def probabilities(reply: Reply, prompt: Prompt, count: int) -> list[list[float] 
 
 
 def _as_text(value: object) -> str:
-    """A list such as ``[2]`` is no clear grade, though that text would be."""
+    """A JSON value as an answer to parse. A list such as ``[2]`` must not be read as the grade 2."""
     return str(value) if isinstance(value, int | str) else f"not a number: {value}"
 
 

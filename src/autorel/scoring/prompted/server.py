@@ -28,7 +28,7 @@ NO_CREDIT = re.compile(
     r"insufficient[ _](quota|credit|balance|funds)|credit balance is too low|(out of|all available) credits?",
     re.IGNORECASE,
 )
-"""Servers say this under several statuses. "Billing" is no sign, since Gemini's passing 429 mentions it."""
+"""Servers say this under several statuses. "Billing" is not matched, since Gemini's temporary 429 mentions it."""
 SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 DURATION = r"([0-9]{1,9}(?:\.[0-9]+)?) ?(ms|s|m(?!il)|h)"
 WAITS_IN_BODY = [
@@ -58,7 +58,7 @@ class Server:
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=recipe.concurrency),
             trust_env=self.url.host not in LOOPBACK,  # A proxy cannot reach this machine's own server.
         )
-        # max_tokens comes first: a server that lacks it says so, while one that lacks its successor may ignore that.
+        # max_tokens is tried first. Servers that lack it say so, but max_completion_tokens may be silently ignored.
         self.decoding = {
             "temperature": 0,
             "max_tokens": recipe.max_tokens,
@@ -139,7 +139,7 @@ class Server:
     def _adapt(self, sent: dict[str, Any], complaint: str) -> bool:
         """Do without a parameter that the server complains of. True if the request is worth sending again."""
         with self._lock:
-            if sent is not self._accepted:  # Another request has met the complaint already.
+            if sent is not self._accepted:  # Another request has already adapted to it.
                 return True
             decoding, complaint = dict(sent), complaint.lower()
             if "max_completion_tokens" in complaint and "max_tokens" in decoding:

@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
-from urllib.parse import urlsplit
 
 from msgspec import Meta
 
@@ -12,6 +11,7 @@ from autorel.bounds import Amount, Count
 from autorel.data.grades import Scale
 from autorel.errors import AutorelError
 from autorel.scoring.prompted.prompt import LETTERS, Prompt, default_rubric
+from autorel.settings.values import user_path
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Prompted:
         return plain, cached, write
 
     def prompt(self, scale: Scale) -> Prompt:
-        rubric = _read_rubric(Path(self.rubric).expanduser()) if self.rubric else default_rubric(scale)
+        rubric = _read_rubric(user_path(self.rubric)) if self.rubric else default_rubric(scale)
         return Prompt(rubric, scale, self.max_characters, self.products_per_prompt if self.url else 1)
 
 
@@ -78,9 +78,12 @@ def _read_rubric(path: Path) -> str:
 
 
 def _is_plain_url(url: str) -> bool:
+    import httpx
+
     try:
-        parts = urlsplit(url)
-        reachable = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
+        parts = httpx.URL(url)
+        has_server = parts.scheme in ("http", "https") and bool(parts.host)
+    except (httpx.InvalidURL, UnicodeError):
         return False
-    return reachable and not re.search(r"[\s?#]", url) and "@" not in parts.netloc
+    valid_port = parts.port is None or 0 < parts.port < 2**16
+    return has_server and valid_port and not parts.userinfo and not re.search(r"[\s?#]", url)
