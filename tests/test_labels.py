@@ -118,7 +118,7 @@ def test_a_later_grade_from_people_displaces_only_a_models():
 
 def test_known_grades_are_never_a_models():
     columns, scale = Columns(label="grade"), Scale(("0", "1", "2"))
-    ratings, _ = read_ratings(annotated(["human", "minilm"]), columns, scale, [], "f")
+    ratings = read_ratings(annotated(["human", "minilm"]), columns, scale, [], "f")
     assert ratings.ravel().tolist() == [2] * 100 + [-1] * 300
     with pytest.raises(AutorelError, match="only a model's grades"):
         read_ratings(annotated(["minilm", "minilm"]), columns, scale, [], "f")

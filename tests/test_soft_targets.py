@@ -69,7 +69,7 @@ def test_raters_train_by_their_shares_and_are_tested_by_their_median():
 
 def test_known_averages_take_the_nearest_grade():
     table = pa.table({"label": ["2.33", "2.5", "2,67", ""]})
-    assert read_ratings(table, Columns(), Scale(("1", "2", "3")), [], "f")[0].ravel().tolist() == [1, 1, 2, -1]
+    assert read_ratings(table, Columns(), Scale(("1", "2", "3")), [], "f").ravel().tolist() == [1, 1, 2, -1]
 
 
 def test_held_out_rows_keep_the_other_columns():

@@ -92,9 +92,7 @@ class Labelled:
         return assign_splits([*self.table["query"].to_pylist(), *queries], stated, carve=False)[len(self.table) :]
 
 
-def read_ratings(
-    table: pa.Table, columns: Columns, scale: Scale, ignore: Sequence[str], source: str
-) -> tuple[np.ndarray, Scale]:
+def read_ratings(table: pa.Table, columns: Columns, scale: Scale, ignore: Sequence[str], source: str) -> np.ndarray:
     """People's ratings: a (rows, raters) array of indices into the scale, -1 if empty, ignored or a model's."""
     cells = RatingColumns(table, columns.names("label"), ignore, source)
     ratings = cells.encode(scale)
@@ -106,7 +104,7 @@ def read_ratings(
                 "Put people's grades in a column 'label', or name theirs with columns.label=NAME."
             )
         say(f"Left out {by_model.sum():,} grades in {source} that a model gave.")
-    return ratings, scale
+    return ratings
 
 
 def to_labelled(

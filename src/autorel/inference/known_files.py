@@ -74,7 +74,7 @@ class KnownFiles:
         if not self.files:
             return known
         table = concatenate([self._table(file) for file in self.files])
-        ratings, _ = read_ratings(table, self.columns, scale, self.ignore, ", ".join(file.name for file in self.files))
+        ratings = read_ratings(table, self.columns, scale, self.ignore, ", ".join(file.name for file in self.files))
         return known.plus(Known.of(Pairs.read(table, self.columns, fields), ratings, len(scale), informs))
 
     def _table(self, file: File) -> pa.Table:
