@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain
 
 import numpy as np
@@ -37,8 +38,9 @@ class QueryPairs:
         return QueryPairs(self.query, [self.titles[row] for row in rows.tolist()], reference)
 
 
-def _stems(text: str) -> list[str]:
-    return list(dict.fromkeys(WORD.findall(PLURAL.sub("", fold(text)))))[:MAX_WORDS]
+@lru_cache(8192)  # Fitting and evaluation draw the same titles many times.
+def _stems(text: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(WORD.findall(PLURAL.sub("", fold(text)))))[:MAX_WORDS]
 
 
 class Products:
@@ -48,7 +50,7 @@ class Products:
     """
 
     def __init__(self, pairs: QueryPairs) -> None:
-        asked, titles = set(_stems(pairs.query)), [_stems(title) or [""] for title in pairs.titles]
+        asked, titles = set(_stems(pairs.query)), [_stems(title) or ("",) for title in pairs.titles]
         words, lengths = list(chain.from_iterable(titles)), np.array([len(title) for title in titles])
         self.size, self.reference = len(titles), pairs.reference
         self.words, self.rows = np.array(words, "U5"), np.repeat(np.arange(self.size), lengths)
