@@ -13,7 +13,9 @@ from test_prompted_remote import completion, mock  # noqa: F401
 
 import autorel as api
 from autorel.data.demo import GRADES
+from autorel.data.splits import SPLITS
 from autorel.errors import AutorelError
+from autorel.store.workdir import Workdir
 
 NOTICE = "Nobody has checked"
 
@@ -128,3 +130,13 @@ def test_a_student_needs_labels_too(truth, judge):
 def test_unchecked_trials_are_listed(autorel, judge):
     api.train("none", stage=judge, grades=GRADES)
     assert "To adopt the first" in autorel("cascade", "-m", "router=paper,fused")
+
+
+def test_a_prompted_stage_on_another_scale_can_teach(truth, judge, tiny):
+    api.train("none", stage=judge, grades=GRADES)
+    labels = pd.read_csv("labels.csv")
+    labels["label"] = labels["label"].map(dict(zip(GRADES, ["Bad", "Bad", "Fair", "Good", "Good"], strict=True)))
+    labels = labels.groupby("query").head(1).assign(split=lambda rows: np.resize(SPLITS, len(rows)))
+    keys = {"teacher": "prompted", "unlabelled": pd.read_csv("new.csv")[:60], "trainer": {"max_steps": 1}}
+    api.train(labels, grades=["Bad", "Fair", "Good"], stage={"model": str(tiny["bert"])}, **keys)
+    assert Workdir.at("runs/main").stage("minilm").info.taught_rows > 0
