@@ -94,20 +94,13 @@ def _graded_files(workdir: Workdir) -> list[Path]:
     return [path for path in (workdir.labels, *sorted(workdir.reviewed.glob("*.parquet"))) if path.exists()]
 
 
-def _about(table: pa.Table, path: Path) -> _Graded:
-    try:
-        return msgspec.json.decode((table.schema.metadata or {}).get(b"autorel", b""), type=_Graded)
-    except msgspec.DecodeError as error:
-        raise documents.damaged(path, error) from error
-
-
 def _labels(workdir: Workdir, scale: Scale, fields: Sequence[str]) -> Known:
     if not _graded_files(workdir):
         raise AutorelError(f"The work directory {workdir.root} holds no grades by people. Give known= a file of them.")
     if not workdir.labels.exists():
         return Known()
     table = documents.load_table(workdir.labels)
-    if not (own := _about(table, workdir.labels).scale).same_as(scale):
+    if not (own := documents.table_metadata(_Graded, table, workdir.labels).scale).same_as(scale):
         raise AutorelError(
             f"The labels in {workdir.root} are graded {own}, and the cascade {scale}. Give known= grades on its scale."
         )
@@ -122,14 +115,13 @@ def _reviewed(workdir: Workdir, scale: Scale) -> Known:
     by_rank: dict[int, list[tuple[str, str, int]]] = {}
     for path in sorted(workdir.reviewed.glob("*.parquet")):
         queue = workdir.queues / path.name
-        about = _about(documents.load_table(queue), queue)
+        about = documents.table_metadata(_Graded, documents.load_table(queue), queue)
         if not about.scale.same_as(scale):
             say(f"Left out {path}, which is graded {about.scale}.")
             continue
         table = documents.load_table(path)
-        for query, title, ratings in zip(
-            texts(table["query"]), texts(table["title"]), table["ratings"].to_pylist(), strict=True
-        ):
+        rows = zip(texts(table["query"]), texts(table["title"]), table["ratings"].to_pylist(), strict=True)
+        for query, title, ratings in rows:
             for rating in ratings:
                 by_rank.setdefault(precedence(about.pick), []).append((query, title, rating))
     known = Known()

@@ -17,7 +17,7 @@ from autorel.routing.combiners import Combiner, Remapped
 from autorel.routing.crossfit import Fits, Predictions, Sample
 from autorel.routing.early_exit import EARLY, WHOLE, ExitRule
 from autorel.routing.exit_margin import Certificate, ExitSample, can_certify, certify
-from autorel.routing.policy import Policy, fit_exits
+from autorel.routing.policy import Policy, fit_corrections
 from autorel.routing.router import Thresholds
 from autorel.routing.search import Sweep
 from autorel.routing.skill import measure_skill
@@ -119,7 +119,7 @@ def tune_exits(
     index = EARLY if exits else WHOLE
     rule, corrects = Thresholds.alone(index), bool(exits) and _regrades(combiner)
     state, skill = predictions.route(rule), measure_skill(predictions, rule, corrects)
-    policy = Policy(combiner, rule, fit_exits(state, rows.labels) if corrects else {})
+    policy = Policy(combiner, rule, fit_corrections(state, rows.labels) if corrects else {})
     accuracy = float((state.grade == rows.labels).mean())
     cost, alone = stages.members[index].cost, combiner if isinstance(combiner, Remapped) else None
     return TunedLineUp(stages, Tuned(policy, "single", accuracy, cost, [], skill, alone, WHOLE, note), exits)

@@ -13,17 +13,20 @@ from autorel.routing.router import STOP, VOTE, Prediction, RouteState, Rule, Sta
 MIN_LIKELIHOOD_GAIN = 3.0
 """The gain in log-likelihood that two parameters reach by chance one time in twenty."""
 
+Corrections = dict[int, tuple[float, float]]
+"""By the bit mask of a set of stages, a slope and an intercept in log-odds for the confidence of its pairs."""
+
 
 class Policy(msgspec.Struct, omit_defaults=True):
     """A combiner that gives each pair an answer, and a rule that says where the pair stops.
 
-    ``exits`` recalibrates the confidence of the pairs that one set of stages scored: by the set's bit mask, it
-    has a slope and an intercept in log-odds. ``known`` lets people's grades of a query inform its other pairs.
+    ``exits`` has nothing to do with early exits: it recalibrates the pairs that stop at the same point.
+    ``known`` lets people's grades of a query inform its other pairs.
     """
 
     combiner: Combiner = msgspec.field(name="judge")
     rule: Rule
-    exits: dict[int, tuple[float, float]]
+    exits: Corrections
     known: KnownModel | None = None
 
     def start(self, rows: int, evidence: Evidence | None = None) -> "Routing":
@@ -115,8 +118,8 @@ class Routing:
         return result
 
 
-def fit_exits(state: RouteState, labels: np.ndarray, among: np.ndarray | bool = True) -> dict[int, tuple[float, float]]:
-    """`Policy.exits` for each set of stages whose confidence is clearly off, from the rows in the mask ``among``.
+def fit_corrections(state: RouteState, labels: np.ndarray, among: np.ndarray | bool = True) -> Corrections:
+    """A correction for each set of stages whose confidence is clearly off, from the rows in the mask ``among``.
 
     Only hard pairs reach a late stage, so it is overconfident on them.
     """

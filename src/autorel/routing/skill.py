@@ -7,7 +7,7 @@ import numpy as np
 from autorel.data.splits import FEW_QUERIES
 from autorel.errors import AutorelError
 from autorel.routing.crossfit import Predictions, Sample
-from autorel.routing.policy import Policy, fit_exits
+from autorel.routing.policy import Policy, fit_corrections
 from autorel.routing.router import RouteState, Rule
 from autorel.stats import ROUNDING, StudentMean, student_mean
 
@@ -69,7 +69,7 @@ def measure_skill(predictions: Predictions, rule: Rule, corrects: bool) -> Skill
     for combiner, rows in predictions.folds:
         others = np.ones(len(labels), bool)
         others[rows] = False
-        policy = Policy(combiner, rule, fit_exits(state, labels, others) if corrects else {})
+        policy = Policy(combiner, rule, fit_corrections(state, labels, others) if corrects else {})
         distributions = policy.routed(sample.probabilities[:, rows]).distributions(grades)
         predicted[rows] = distributions[np.arange(len(rows)), labels[rows]]
 

@@ -15,7 +15,7 @@ from autorel.routing.candidates import Candidate, Candidates
 from autorel.routing.combiners import Remapped
 from autorel.routing.crossfit import Predictions
 from autorel.routing.guarantee import Bound, lower_bound
-from autorel.routing.policy import Policy, fit_exits
+from autorel.routing.policy import Policy, fit_corrections
 from autorel.routing.router import Prices, Rule, Thresholds
 from autorel.routing.search import Fixed
 from autorel.routing.skill import Skill
@@ -66,7 +66,7 @@ class Tuner(Candidates):
 
     def _tuned(self, chosen: Candidate, note: str = "") -> Tuned:
         fits = chosen.fits
-        corrections = fit_exits(fits.held_out.route(chosen.rule), self.sample.labels) if chosen.corrects else {}
+        corrections = fit_corrections(fits.held_out.route(chosen.rule), self.sample.labels) if chosen.corrects else {}
         policy = Policy(fits.combiner, chosen.rule, corrections)
         others = [] if chosen.kind == "single" else self.proposed.get(chosen.kind, [])
         frontier = others[:: max(1, len(others) // FRONTIER_POINTS)]
