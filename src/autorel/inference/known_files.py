@@ -12,13 +12,13 @@ import pyarrow as pa
 
 from autorel.console import say
 from autorel.data.grades import Scale
-from autorel.data.joining import Joiner
 from autorel.data.labels import read_ratings
 from autorel.data.pairs import JUDGE, TITLE_FIELDS, Pairs
 from autorel.data.ratings import precedence
 from autorel.data.titles import require_varied_titles
 from autorel.errors import AutorelError
 from autorel.inference.known import Known
+from autorel.qrels.lookups import Lookups
 from autorel.store import documents
 from autorel.store.workdir import Workdir
 from autorel.tables.cells import texts
@@ -47,9 +47,10 @@ class KnownFiles:
     """
 
     def __init__(
-        self, tables: Any, columns: Columns, ignore: Sequence[str], encoding: str, joiner: Joiner | None = None
+        self, tables: Any, columns: Columns, ignore: Sequence[str], encoding: str, lookups: Lookups | None = None
     ) -> None:
-        self.columns, self.ignore, self.encoding, self._joiner = columns, ignore, encoding, joiner or Joiner()
+        self.columns, self.ignore, self.encoding = columns, ignore, encoding
+        self._lookups = lookups or Lookups({}, {}, columns, encoding)
         self.fields: Sequence[str] = ()
         if isinstance(tables, Mapping):
             tables = list(tables.values())
@@ -78,10 +79,10 @@ class KnownFiles:
         return known.plus(Known.of(Pairs.read(table, self.columns, fields), ratings, len(scale), informs))
 
     def _table(self, file: File) -> pa.Table:
-        needs = self._joiner.needs(self.columns, "query", "title", "label")
+        needs = self._lookups.needs(self.columns, "query", "title", "label")
         table = concatenate(list(read_batches(file, needs, self.encoding, keep_empty=True)))
         require_varied_titles(table, self.columns, file.name)
-        return self._joiner.join(table, file.name)
+        return self._lookups.join(table, file.name)
 
 
 def _workdir_at(name: Any) -> Workdir | None:

@@ -4,14 +4,13 @@ import hashlib
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
 
 from autorel.console import progress, say
-from autorel.data.joining import Joiner
 from autorel.data.pairs import Pairs, column_of
 from autorel.data.titles import require_varied_titles
 from autorel.errors import AutorelError
@@ -23,6 +22,7 @@ from autorel.jobs.agreement import sampled_share
 from autorel.jobs.chunks import Chunks
 from autorel.jobs.folder import JobFolder, Manifest
 from autorel.jobs.stats import JobStats
+from autorel.qrels.lookups import Lookups
 from autorel.store.workdir import exclusively
 from autorel.tables.columns import Columns, add_columns, names_beside
 from autorel.tables.files import File
@@ -45,13 +45,13 @@ class JobSpec:
     encoding: str
     answers: Output
     chunk_rows: int
-    verbatim: bool = False
-    unused: UnusedGrades | None = None
-    joiner: Joiner = field(default_factory=Joiner)
+    verbatim: bool
+    unused: UnusedGrades | None
+    lookups: Lookups
 
     def batches(self) -> Iterator[pa.Table]:
-        """The input's rows as they are in its files, before `joiner` adds any text."""
-        needs = self.joiner.needs(self.columns, "query", "title")
+        """The input's rows as they are in its files, before any text is joined."""
+        needs = self.lookups.needs(self.columns, "query", "title")
         for file in self.inputs:
             for index, batch in enumerate(read_batches(file, needs, self.encoding, keep_empty=True)):
                 if index == 0:
@@ -59,7 +59,7 @@ class JobSpec:
                 yield batch
 
     def joined(self, rows: pa.Table) -> pa.Table:
-        rows = self.joiner.join(rows, "The input")
+        rows = self.lookups.join(rows, "The input")
         if self.unused:
             self.unused.check(rows, self.columns)
         return rows
@@ -111,7 +111,7 @@ def _identity(job: JobSpec, labeller: Labeller) -> dict[str, str]:
     labels = (job.columns.names("label"), job.known.ignore) if job.known else ()
     fields = [column_of(name, job.columns) for name in labeller.fields]
     return {
-        "input": digest(job.inputs) + job.joiner.digest(),
+        "input": digest(job.inputs) + "".join(file.digest() for file in job.lookups.files),
         "cascade": labeller.cascade.fingerprint,
         "file of known grades": digest(job.known.all_files) + repr(labels),
         "choice of columns or encoding": repr((job.columns.query, job.columns.names("title"), job.encoding, *fields)),

@@ -58,13 +58,13 @@ def annotate(settings: AnnotateSettings) -> Any:
         chunk_rows=settings.chunk_rows,
         verbatim=settings.verbatim,
         unused=UnusedGrades(project.home) if settings.known is None else None,
-        joiner=project.lookups(labeller.fields),
+        lookups=project.lookups(labeller.fields),
     )
     job.answers.check(labeller.cascade)
     if labeller.cascade.generated:
         say("This cascade learnt from the generated demo catalogue, so its grades mean nothing for real products.")
     if in_memory:
-        frame = job.joiner.join_frame(settings.input)
+        frame = job.lookups.join_frame(settings.input)
         if job.unused:
             job.unused.check(as_arrow(frame, [job.columns.query]), job.columns)
         return annotate_table(labeller.rechecked(), frame, job.columns, known.read(labeller.cascade.scale), job.answers)

@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from autorel.console import say
-from autorel.data.joining import Joiner
 from autorel.data.pairs import IDS, TITLE_FIELDS, is_optional, read_fields
 from autorel.errors import AutorelError
 from autorel.qrels.catalogue import Catalogue, pair_of, product_of
@@ -24,7 +23,7 @@ from autorel.tables.text import fold
 PANDAS_INDEX = "__index_level_0__"
 
 
-class Lookups(Joiner):
+class Lookups:
     """Fills in what a table lacks: whole columns, and empty cells of its query and title. Its own text is kept.
 
     ``given`` holds this command's tables for each entity. The ``remembered`` ones are read only for a table that has
@@ -56,11 +55,13 @@ class Lookups(Joiner):
             raise AutorelError(f"{source} has only ids. Give their text with {' and '.join(missing)}.")
 
     def needs(self, columns: Columns, *roles: str) -> Needs:
+        """The columns that a table must have before it is joined, in order to have these roles afterwards."""
         joined = {entity.text: columns.either(entity.text, entity.id) for entity in self._tables}
         own = columns.needs(*(role for role in roles if role not in joined))
         return [*(joined[role] for role in roles if role in joined), *own]
 
     def join(self, table: pa.Table, source: str) -> pa.Table:
+        """The same rows with the joined columns. ``source`` names the table in messages."""
         for name, column in self._joined_columns(table, source).items():
             own = [index for index, other in enumerate(table.column_names) if fold(other) == fold(name)]
             if own:
@@ -71,7 +72,7 @@ class Lookups(Joiner):
         return table
 
     def join_frame(self, frame: Any) -> Any:
-        """A column in which empty cells were filled also stays as it was, as ``input_<name>``."""
+        """`join` for a data frame. A column whose empty cells were filled is also kept, as ``input_<name>``."""
         columns = self._joined_columns(as_arrow(frame), "The table") if self else {}
         return with_columns(frame, columns) if columns else frame
 
