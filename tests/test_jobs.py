@@ -253,11 +253,11 @@ def test_a_loaded_annotator_keeps_its_stages_through_refits(workdir):
         stages = [cascade.stages[0], replace(cascade.stages[1], fingerprint=version)]
         home.install_cascade(replace(cascade, stages=stages, rows=version))
 
-    refit("second")
-    refit("third")
+    refit("2" * 16)
+    refit("3" * 16)
     assert annotator.annotate(demo) == expected
     assert "minilm" in expected["stage"].to_pylist()
     assert len(home.held_out(cascade))  # A running job reads these last, to look for drift.
     annotator.close()
-    refit("fourth")
-    assert [path.name for path in workdir.glob("history/stages/*")] == ["minilm-third"]
+    refit("4" * 16)
+    assert [path.name for path in workdir.glob("history/stages/*")] == ["minilm-" + "3" * 16]
