@@ -16,7 +16,7 @@ from autorel.tables.text import query_hashes
 
 
 class CascadeLabels:
-    """No model is loaded until a pair needs one."""
+    """Grades pairs with the cascade. No model is loaded until a pair needs one."""
 
     def __init__(self, workdir: Workdir, runtime: Runtime) -> None:
         self.workdir, self.runtime, self.cascade = workdir, runtime, workdir.cascade()

@@ -6,16 +6,15 @@ from datetime import date
 
 import numpy as np
 
+from autorel.comparison.audited_runs import AuditedRuns
 from autorel.comparison.correction import Correction
-from autorel.comparison.decision import basis, decision
-from autorel.comparison.decisive import AuditedRuns
 from autorel.comparison.facets import facets_of
 from autorel.comparison.intervals import Interval, mean_interval, shared_level
 from autorel.comparison.judged_runs import JudgedRuns
 from autorel.comparison.measures import DIAGNOSES, Measure, RankingMetrics
-from autorel.comparison.metrics import Difference, Gate, HumanGrades, Metrics, RunMetrics
+from autorel.comparison.metrics import Difference, Gate, HumanGrades, Metrics, Outcome, RunMetrics
 from autorel.comparison.slices import find_slices
-from autorel.comparison.verdict import Outcome, Verdict, outcome_of, too_many_unjudged, unevenly_graded, verdict
+from autorel.comparison.verdict import Verdict, basis, decision, outcome_of, too_many_unjudged, unevenly_graded, verdict
 from autorel.qrels.grading import ContinuousScale
 from autorel.qrels.runs import Run
 from autorel.stats import ROUNDING
@@ -32,10 +31,10 @@ class Criteria:
 
 
 class Comparison:
-    """Arrays have a value for each labelled query, and dicts are keyed by the run's name.
+    """The runs' measures and differences. Arrays have a value for each labelled query, and dicts go by run name.
 
     ``changes`` has each later run's NDCG minus the first's. A lone run is compared with the ideal ranking.
-    ``doubts`` says why the uncorrected labels cannot show a run's change, if they cannot. Such a run has no slices.
+    If the uncorrected labels cannot show a run's change, ``withheld`` says why, and the run has no slices.
     """
 
     def __init__(self, judged: JudgedRuns, criteria: Criteria, by: Sequence[str], measures: Sequence[Measure]) -> None:
@@ -52,15 +51,15 @@ class Comparison:
         start = self.per_query[self.baseline.name].ndcg if self.challengers else 1
         changes = {run.name: self.per_query[run.name].ndcg - start for run in self.challengers or judged.runs}
         self.changes = {name: np.where(abs(change) > ROUNDING, change, 0) for name, change in changes.items()}
-        self.doubts = {name: self.unjudged(name) or self._uneven(name) for name in changes}
+        self.withheld = {name: self.unjudged(name) or self._uneven(name) for name in changes}
         facets = facets_of(judged, by)
         self.slices = {
-            name: [] if self.doubts[name] else find_slices(change, facets, self.level)
+            name: [] if self.withheld[name] else find_slices(change, facets, self.level)
             for name, change in self.changes.items()
         }
 
     def metrics(self, dollars: float, fail_on: Sequence[Outcome]) -> Metrics:
-        """``dollars`` is what paid stages cost."""
+        """The contents of ``metrics.json``. ``dollars`` is what paid stages cost."""
         judged, grading = self.judged, self.judged.grading
         differences = {run.name: self._difference(run) for run in self.challengers}
         human = None
@@ -70,7 +69,7 @@ class Comparison:
             human = HumanGrades(len(self.correction.sample), self.correction.pairs)
         accuracy, model_share = judged.model_accuracy(), self._model_share(*self.runs)
         failed = [name for name, each in differences.items() if each.outcome in fail_on]
-        # Fractional labels can have thousands of values, each its own gain.
+        # Fractional labels can have thousands of values, so only the two ends are listed.
         fractional = isinstance(grading.scale, ContinuousScale)
         listed = [0, -1] if fractional else range(len(grading.scale))
         return Metrics(
@@ -155,10 +154,9 @@ class Comparison:
             leads["corrected"], leads["human_alone"], saved = self.correction.of(run, level, against=baseline)
         if self.audit:
             mean = self.audit.mean(run.name, against=baseline.name)
-            leads["corrected"], leads["audit"] = (
-                mean.interval(level, queries).clipped(-1) for queries in (True, False)
-            )
-        if identical := np.array_equal(run.top(k)[0], baseline.top(k)[0]):  # Then there is nothing to be unsure of.
+            leads["corrected"] = mean.interval(level).clipped(-1)
+            leads["audit"] = mean.interval(level, queries=False).clipped(-1)
+        if identical := np.array_equal(run.top(k)[0], baseline.top(k)[0]):  # Identical rankings tie exactly.
             leads = dict.fromkeys(leads, Interval(0.0, 0.0, 0.0))
         said = self._verdict(run.name, leads.get("corrected", leads["ndcg"]), identical)
         model_share = 0 if "corrected" in leads else self._model_share(baseline.name, run.name)
@@ -188,24 +186,24 @@ class Comparison:
 
     def _verdict(self, name: str, lead: Interval, identical: bool) -> Verdict:
         baseline, k, corrected = self.baseline.name, self.judged.k, self.audit or self.correction
-        if self.audit:
-            doubt = (
-                Verdict("withheld", f"No verdict: {self.audit.doubt}.") if self.audit.doubt and not identical else None
-            )
-        else:
-            doubt = self.unjudged(name) if self.correction else self.doubts[name]
-        if doubt:
-            return doubt
-        if self.doubts[name]:
+        if self.audit and self.audit.flaw and not identical:
+            return Verdict("withheld", f"No verdict: {self.audit.flaw}.")
+        # An audit of whole queries corrects a model's bias, but not unjudged results.
+        if not self.audit and (withheld := self.unjudged(name) if self.correction else self.withheld[name]):
+            return withheld
+        if self.withheld[name]:
             self.judged.notes.append(
                 f"No causes are given for {name}: human= corrects only the whole difference, and not the "
                 "results that are unjudged or that a model graded."
             )
         if lead.value == 0 and not self.changes[name].any() and (identical or not self.audit):
             return Verdict("same", f"{name} and {baseline} have the same NDCG@{k} on every query.")
-        share = self._model_share(baseline, name)
-        source = "by a model's grades alone" if share == 1 else f"with {share:.0%} of the grades from a model"
-        source = "corrected by people's labels" if corrected else source if share else "by the labels as they are"
+        if corrected:
+            source = "corrected by people's labels"
+        elif share := self._model_share(baseline, name):
+            source = "by a model's grades alone" if share == 1 else f"with {share:.0%} of the grades from a model"
+        else:
+            source = "by the labels as they are"
         interval = f"({100 * self.level:g}% interval {lead.low:+.4f} to {lead.high:+.4f})"
         return verdict(name, baseline, lead, self.criteria.margin, f"NDCG@{k} {lead.value:+.4f} {interval}, {source}")
 
@@ -233,8 +231,7 @@ class Comparison:
         value, (low, high) = run.ndcg if run.corrected is None else run.corrected, run.interval or run.ndcg_interval
         interval = f"({100 * self.level:g}% interval {low:.4f} to {high:.4f})"
         basis = ", corrected by people's labels" if run.interval else ""
-        doubt = self.doubts[name]
-        caveat = f" {doubt.words}" if doubt else ""
+        caveat = f" {withheld.words}" if (withheld := self.withheld[name]) else ""
         if self.audit:
-            caveat = f" It is unreliable: {self.audit.doubt}." if self.audit.doubt else ""
+            caveat = f" It is unreliable: {self.audit.flaw}." if self.audit.flaw else ""
         return f"{name} has an NDCG@{self.judged.k} of {value:.4f} {interval}{basis}.{caveat}"

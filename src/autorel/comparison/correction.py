@@ -19,25 +19,26 @@ CHANCE_ERRORS = 2.33
 
 
 class Correction:
-    """``sample`` holds the queries that people judged, and ``pairs`` is how many labels they gave."""
+    """NDCG corrected by an audit. ``sample`` has the queries that people judged, and ``pairs`` counts their labels."""
 
     def __init__(self, judged: JudgedRuns) -> None:
         self._judged = judged
         audit = Judgements.read(judged.inputs.human, judged.catalogue, judged.grading.scale)
         self.sample = self._sample(audit)
         self.pairs = int(np.isin(query_of(audit.pairs), self.sample).sum())
-        queries = self._unseen(judged.labels.queries)
+        queries = self._untrained(judged.labels.queries)
         # If no label is marked as a model's, any of them may be one.
         by_people = ~judged.labels.by_model & judged.labels.by_model.any()
-        self._require_whole(self._topped_up(audit, by_people))
-        human = self._topped_up(audit, np.ones(len(judged.labels), bool))
+        self._require_whole(self._with_labels(audit, by_people))
+        human = self._with_labels(audit, np.ones(len(judged.labels), bool))
         self._sampled = np.isin(queries, self.sample)
         shares = self._shares(by_people, queries)
-        if self._favours_sample(shares):
+        if self._labels_hold_audit(shares):
             labels, self._known = self._own_grades(queries), np.zeros(len(queries), bool)
         else:
             # A sample from labelled.parquet skips the queries that people graded whole, so it cannot stand for them.
-            labels, self._known = judged.labels, (shares == 1) & (shares[self._sampled] < 1).all()
+            sample_has_none = (shares[self._sampled] < 1).all()
+            labels, self._known = judged.labels, (shares == 1) & sample_has_none
         people = RankingMetrics(human, judged.grading, judged.k, self.sample)
         model = RankingMetrics(labels, judged.grading, judged.k, queries)
         self._human = {run.name: people.per_query(run).ndcg for run in judged.runs}
@@ -55,9 +56,10 @@ class Correction:
         return corrected, alone, max(0, round((worth / len(self.sample) - 1) * self.pairs))
 
     def _sample(self, human: Judgements) -> np.ndarray:
+        """The audit's queries that are compared."""
         judged = self._judged
         sample = np.intersect1d(human.queries, judged.labels.queries)
-        ranked = np.concatenate([query_of(run.top(1)[0]) for run in judged.runs])
+        ranked = query_of(judged.top_pairs(1))
         if len(ungraded := np.setdiff1d(np.intersect1d(human.queries, ranked), sample)):
             raise AutorelError(
                 f"The model has no grades for {len(ungraded):,} queries of human=, such as "
@@ -69,13 +71,13 @@ class Correction:
                 f"human= has {len(sample)} of the compared queries, and an interval needs {MIN_QUERIES}. "
                 f"Have people judge {STEADY_QUERIES} or more, drawn at random.{WRONG_WORKDIR}"
             )
-        if strangers := len(human.queries) - len(sample):
-            judged.notes.append(f"{strangers:,} queries of human= are in no run, and are left out.")
+        if unranked := len(human.queries) - len(sample):
+            judged.notes.append(f"{unranked:,} queries of human= are in no run, and are left out.")
         if len(sample) < STEADY_QUERIES:
             judged.notes.append(f"With under {STEADY_QUERIES} queries in human=, the corrected intervals are rough.")
         return sample
 
-    def _topped_up(self, audit: Judgements, usable: np.ndarray) -> Judgements:
+    def _with_labels(self, audit: Judgements, usable: np.ndarray) -> Judgements:
         """The audit, with the usable labels for the pairs that it lacks."""
         labels = self._judged.labels
         taken = usable & (audit.of(labels.pairs) == UNJUDGED)
@@ -86,8 +88,8 @@ class Correction:
         owners = query_of(self._judged.labels.pairs)
         return np.bincount(owners, marked)[queries] / np.bincount(owners)[queries]
 
-    def _favours_sample(self, shares: np.ndarray) -> bool:
-        """Whether people gave more of the sampled queries' labels than chance allows, as when those hold the audit."""
+    def _labels_hold_audit(self, shares: np.ndarray) -> bool:
+        """Whether people gave more of the sampled queries' labels than chance allows. ``shares`` are by query."""
         inside, outside = shares[self._sampled], shares[~self._sampled]
         if not len(outside):
             return False
@@ -112,7 +114,7 @@ class Correction:
                 "The ideal ranking takes the model's grades for those."
             )
 
-    def _unseen(self, queries: np.ndarray) -> np.ndarray:
+    def _untrained(self, queries: np.ndarray) -> np.ndarray:
         """The queries that no stage trained on. A model errs less on the others, so its bias there is different."""
         judged, names = self._judged, self._judged.catalogue.queries
         texts = np.array(names.text(queries) if judged.model else [""] * len(queries), object)

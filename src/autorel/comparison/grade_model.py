@@ -1,7 +1,7 @@
 """A model's grade distributions, recalibrated on an audit, with a random effect for each query.
 
 The log-probability of a grade is linear in the model's own, in the pair's features and in its query's effect, which
-is normal. A model that is useless or biased is thereby mostly mended before it is used as a control variate.
+is normal. This removes most of a model's bias before its forecasts are used as a control variate.
 """
 
 from dataclasses import dataclass
@@ -21,9 +21,15 @@ L2_WEIGHT, L2_EFFECT, L2_FEATURE, L2_INTERCEPT = 4.0, 4.0, 12.0, 0.5
 
 @dataclass(frozen=True)
 class GradeForecast:
-    """Arrays go by (grade, effect, pair), by (effect, query), and by (effect, audited pair).
+    """What `forecast_grades` finds.
 
-    ``held_out`` is the posterior of each audited pair's query effect, given the query's other audited pairs.
+    Attributes
+    ----------
+    probabilities : (grades, effects, pairs) array
+    posterior : (effects, queries) array
+        The distribution of each query's effect.
+    held_out : (effects, audited pairs) array
+        The same for each audited pair's query, given only that query's other audited pairs.
     """
 
     probabilities: np.ndarray
@@ -51,7 +57,7 @@ def forecast_grades(
     """
     count, sampled = probabilities.shape[1], queries[audited]
     log_model = np.log((1 - SMOOTHING) * probabilities.T + SMOOTHING / count)
-    height = np.linspace(-1, 1, count)
+    positions = np.linspace(-1, 1, count)
     # The coefficients: the model's weight, the effect's size, a slope for each feature, an intercept for each grade.
     sizes = [1, 1, features.shape[1], count]
     start = np.repeat([1, EFFECT_SIZE, 0, 0], sizes)
@@ -60,7 +66,9 @@ def forecast_grades(
     def predict(coefficients: np.ndarray, pairs: np.ndarray | slice) -> np.ndarray:
         """``coefficients`` has one column, or one for each pair."""
         tilt = coefficients[1] * EFFECTS[:, None] + (coefficients[2:-count] * features[pairs].T).sum(0)
-        logits = (coefficients[0] * log_model[:, pairs] + coefficients[-count:])[:, None] + height[:, None, None] * tilt
+        logits = (coefficients[0] * log_model[:, pairs] + coefficients[-count:])[:, None] + positions[
+            :, None, None
+        ] * tilt
         odds = np.exp(logits - logits.max(0))
         return odds / odds.sum(0)
 
@@ -80,8 +88,8 @@ def forecast_grades(
         _, posterior, evidence = infer(predicted)
         by_effect = (np.eye(count)[:, None, grades] - predicted) * posterior[:, sampled]
         errors = by_effect.sum(1)
-        weight, effect = (errors * log_model[:, audited]).sum(0), height @ (EFFECTS @ by_effect)
-        return evidence, np.vstack([weight, effect, features[audited].T * (height @ errors), errors])
+        weight, effect = (errors * log_model[:, audited]).sum(0), positions @ (EFFECTS @ by_effect)
+        return evidence, np.vstack([weight, effect, features[audited].T * (positions @ errors), errors])
 
     def loss(coefficients: np.ndarray) -> tuple[float, np.ndarray]:
         (evidence, parts), shift = gradients(coefficients), coefficients - start

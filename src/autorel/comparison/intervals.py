@@ -23,7 +23,7 @@ class Interval(Struct):
         return Interval(*np.clip([self.value, self.low, self.high], lowest, 1).tolist())
 
 
-def margin(error: Any, freedom: Any, level: float) -> Any:
+def half_width(error: Any, freedom: Any, level: float) -> Any:
     """Half the width of Student's interval."""
     return error * stdtrit(np.maximum(freedom, 1), (1 + level) / 2)
 
@@ -35,7 +35,7 @@ def shared_level(level: float, intervals: int) -> float:
 
 def mean_interval(values: np.ndarray, level: float) -> Interval:
     error = values.std(ddof=1) / np.sqrt(len(values)) if len(values) > 1 else np.inf
-    return Interval.around(values.mean(), margin(max(error, UNSEEN_CHANGE / len(values)), len(values) - 1, level))
+    return Interval.around(values.mean(), half_width(max(error, UNSEEN_CHANGE / len(values)), len(values) - 1, level))
 
 
 def with_known(estimate: Interval, queries: int, known: np.ndarray, level: float) -> Interval:
@@ -88,4 +88,4 @@ def prediction_powered(human: np.ndarray, model: np.ndarray, others: np.ndarray,
     least = (UNSEEN_CHANGE / sample) ** 2
     variance = max(variance, least)
     worth = float(max(human.var(ddof=1), least * sample) / variance)
-    return Corrected(Interval.around(value, margin(np.sqrt(variance), fewer, level)), alone, worth)
+    return Corrected(Interval.around(value, half_width(np.sqrt(variance), fewer, level)), alone, worth)

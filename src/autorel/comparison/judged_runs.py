@@ -49,10 +49,10 @@ class Inputs:
 
 
 class JudgedRuns:
-    """``labels`` has the files' grades and the cascade's, ``labelled`` only the latter, and ``notes`` any caveats.
+    """Runs with their labels. Each run keeps the order of a query's first ``reach`` results.
 
-    In `fill`, the cascade labels each run's first ``depth`` results; with no depth, nothing. ``reach`` is how many
-    results of each query are kept in order.
+    `fill` has the cascade label each run's first ``depth`` results, unless that is None. ``labels`` then has the
+    files' grades and the cascade's, and ``labelled`` only the cascade's. ``notes`` collects caveats for the report.
     """
 
     def __init__(
@@ -71,25 +71,25 @@ class JudgedRuns:
                 "trec_eval compares them. To keep their order, give a table with a rank column."
             )
 
+    def top_pairs(self, depth: int) -> np.ndarray:
+        """Every run's first results. A pair occurs once for each run that has it there."""
+        return np.concatenate([run.top(depth)[0] for run in self.runs])
+
     def keep_run_queries(self) -> None:
         """Drop the labels of queries that no run has."""
-        labels, ranked = (
-            self.labels,
-            np.concatenate([each for run in self.runs for each in (query_of(run.top(1)[0]), run.empty)]),
-        )
-        if (kept := np.isin(query_of(labels.pairs), ranked)).any():
+        labels, queries = self.labels, np.concatenate([query_of(self.top_pairs(1)), *(run.empty for run in self.runs)])
+        if (kept := np.isin(query_of(labels.pairs), queries)).any():
             self.labels = Judgements(labels.pairs[kept], labels.grades[kept], labels.rows[kept], labels.by_model[kept])
 
     def by_people(self, pairs: np.ndarray) -> np.ndarray:
         """Each pair's grade, unless it has none or a model's."""
-        return np.append(np.where(self.labels.by_model, UNJUDGED, self.labels.grades), UNJUDGED)[
-            find(pairs, self.labels.pairs)
-        ]
+        grades = np.where(self.labels.by_model, UNJUDGED, self.labels.grades)
+        return np.append(grades, UNJUDGED)[find(pairs, self.labels.pairs)]
 
     def unjudged(self, depth: int) -> np.ndarray:
         """The sorted pairs without a label among any run's first results."""
-        tops = [run.top(depth)[0] for run in self.runs]
-        pairs = np.sort(np.concatenate([top[self.labels.of(top) == UNJUDGED] for top in tops]))
+        pairs = self.top_pairs(depth)
+        pairs = np.sort(pairs[self.labels.of(pairs) == UNJUDGED])
         return pairs[np.diff(pairs, prepend=-1) != 0]
 
     def table(self, pairs: np.ndarray, **columns: np.ndarray | pa.Array) -> pa.Table:
@@ -103,7 +103,7 @@ class JudgedRuns:
         return float(self.labels.by_model[indices[indices >= 0]].sum() / max(shown, 1))
 
     def texts(self, pairs: np.ndarray, strict: bool = True) -> Pairs:
-        """An ambiguous title is an error if ``strict``, or else empty."""
+        """The pairs as the cascade reads them. An ambiguous title is an error if ``strict``, or else empty."""
         ids = {name: cells.to_pylist() for name, cells in self.catalogue.columns(pairs).items() if name in IDS}
         titles = self.catalogue.titles(pairs, strict)
         fields = ids | {TITLE_FIELDS: title_fields(self.catalogue, pairs, titles)}
@@ -142,10 +142,11 @@ class JudgedRuns:
         return pairs[rows], self.model.grade(texts.take(rows), known_texts, known.grades[useful])
 
     def fill(self) -> None:
+        """Have the cascade grade the runs' unjudged results."""
         if not self.model or not self.depth:
             return
         wanted = self.unjudged(self.depth)
-        # A correction by whole queries needs the model's own errors, and labels= may hold its sample.
+        # With an audit of whole queries, no grade may inform the cascade: labels= may hold the audit's own.
         pairs, answers = self.ask(wanted, None if self.inputs.human else self.labels)
         if lacking := len(wanted) - len(pairs):
             self.notes.append(
@@ -173,27 +174,26 @@ class JudgedRuns:
         if not self.model or not self.model.cascade.checked:
             return None
         cascade, files = self.model.cascade, [each for each in self.inputs.labels if each.by_model.any()]
-        if not (files or self.labelled is not None) or not all(
-            each.given_by([*cascade.names, VOTE_NAME]) for each in files
-        ):
+        gave_any = bool(files) or self.labelled is not None
+        if not gave_any or not all(each.given_by([*cascade.names, VOTE_NAME]) for each in files):
             return None
         rows, state = cascade.test_answers(self.model.workdir.held_out(cascade))
         return float((state.grade == rows.labels).mean()) if len(rows) else None
 
     def require_overlap(self, any_run: bool = False) -> None:
-        """A run that shares nothing with the labels has other ids, and its zeros would mean nothing."""
+        """Refuse a run with no labelled result: its ids must be written differently. ``any_run`` needs only one."""
         if not len(self.labels):
             raise AutorelError("No pair has a grade. Give labels=, or the cascade their text: queries= and products=.")
-        strangers = [
+        unlabelled = [
             (run, source)
             for run, source in zip(self.runs, self.inputs.runs, strict=True)
             if len(run.pairs) and (find(self.labels.pairs, run.candidates) < 0).all()
         ]
-        if not strangers or (any_run and len(strangers) < len(self.runs)):
+        if not unlabelled or (any_run and len(unlabelled) < len(self.runs)):
             return
-        catalogue, (run, source) = self.catalogue, strangers[0]
+        catalogue, (run, source) = self.catalogue, unlabelled[0]
         shares_queries = np.isin(query_of(run.pairs), self.labels.queries).any()
-        names, half = (catalogue.products, product_of) if shares_queries else (catalogue.queries, query_of)
+        names, code_of = (catalogue.products, product_of) if shares_queries else (catalogue.queries, query_of)
         fix = (
             "Write the ids alike in both"
             if names.by_id
@@ -201,5 +201,5 @@ class JudgedRuns:
         )
         raise AutorelError(
             f"No result of {source.file.name} has a label. It names a {names.entity.noun} "
-            f"{names.shown(half(run.pairs)[0])}, and the labels {names.shown(half(self.labels.pairs)[0])}. {fix}."
+            f"{names.shown(code_of(run.pairs)[0])}, and the labels {names.shown(code_of(self.labels.pairs)[0])}. {fix}."
         )

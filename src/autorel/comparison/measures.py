@@ -126,6 +126,7 @@ class RankingMetrics:
         return satisfied * np.exp(before - before[np.arange(len(ranks)) - ranks])
 
     def diagnose(self, run: Run, metrics: QueryMetrics) -> Diagnoses:
+        """Why each bad query does badly. The tests are in the order of ``DIAGNOSES``, and the first to hold counts."""
         pairs, grades = self.labels.pairs, self.labels.grades
         retrieved, good = find(pairs, run.candidates) >= 0, grades >= self.grading.relevant
         reachable = self._normalised(self._best_dcg(pairs[retrieved], grades[retrieved]))

@@ -1,12 +1,14 @@
 """The contents of ``metrics.json``. ``docs/rankers.md`` explains each key."""
 
 from datetime import date
+from typing import Literal
 
 from msgspec import Struct
 
 from autorel.comparison.intervals import Interval
 from autorel.comparison.slices import Slice
-from autorel.comparison.verdict import Outcome
+
+Outcome = Literal["better", "worse", "same", "unclear", "withheld"]
 
 
 class RunMetrics(Struct, omit_defaults=True):

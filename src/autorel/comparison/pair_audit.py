@@ -13,12 +13,12 @@ import numpy as np
 
 from autorel.comparison.expected_ndcg import DRAWS, Pool, expected_ndcg
 from autorel.comparison.grade_model import forecast_grades
-from autorel.comparison.intervals import UNSEEN_CHANGE, Interval, margin
+from autorel.comparison.intervals import UNSEEN_CHANGE, Interval, half_width
 
 MIN_IMPORTANCE = 0.05
 """As a share of the mean. It leaves every pair a chance, whatever the model believes."""
-DRAW_DOUBT, INTERVAL_DOUBT = 0.25, 0.05
-"""The share of each forecast that is spread evenly, to weigh pairs and to widen intervals: a model can be wrong."""
+DRAW_SMOOTHING, INTERVAL_SMOOTHING = 0.25, 0.05
+"""The share of each forecast that is spread evenly, in case the model is wrong: for the draw, and for intervals."""
 MIN_CHANCE = 1e-6
 
 
@@ -30,7 +30,7 @@ def importances(pool: Pool) -> np.ndarray:
     ndcg_if = np.zeros((len(pool.discounts), len(pool.gains), len(ungraded)))
     for effect, weight in enumerate(weights):
         ndcg_if += weight * expected_ndcg(pool, pool.known, forecast.probabilities[:, effect], ungraded)[1]
-    probabilities = _doubted((weights @ forecast.probabilities)[:, ungraded], DRAW_DOUBT)
+    probabilities = _smoothed((weights @ forecast.probabilities)[:, ungraded], DRAW_SMOOTHING)
     leads = ndcg_if[1:] - ndcg_if[0] if len(ndcg_if) > 1 else ndcg_if
     deviations = np.sqrt(_variance(leads, probabilities).sum(0))
     return np.maximum(deviations / (deviations.mean() or 1), MIN_IMPORTANCE)
@@ -55,15 +55,18 @@ def chances(importance: np.ndarray, priorities: np.ndarray, graded: np.ndarray) 
 class AuditedMean:
     """An estimate of a mean over queries, with what its variance is computed from.
 
-    The three arrays after ``per_query`` have a value for each pair that had no grade before the audit.
+    ``errors``, ``expected`` and ``chances`` have a value for each pair that had no grade before the audit.
 
     Attributes
     ----------
+    per_query : array
+        Each query's estimate.
     errors : array
         How far the model's error on the pair moves the mean; 0 unless it was audited.
     expected : array
-        The square that this was expected to have.
+        The expected square of that error.
     chances : array
+        The pair's chance of being audited.
     unknown : float
         The variance of the true mean, by the model, given the grades so far.
     """
@@ -81,9 +84,9 @@ class AuditedMean:
         estimate corrects for each grade singly, and ``unknown`` allows for how grades act together.
         """
         odds = 1 / chances - 1
-        left = self.expected @ (1 - chances) / (self.expected @ (1 - self.chances) or 1)
+        share_left = self.expected @ (1 - chances) / (self.expected @ (1 - self.chances) or 1)
         seen, expected = odds @ (self.errors**2 / self.chances), odds @ self.expected
-        return float(max(seen, expected) + self.unknown * left)
+        return float(max(seen, expected) + self.unknown * share_left)
 
     @property
     def query_variance(self) -> float:
@@ -96,11 +99,14 @@ class AuditedMean:
         """With ``queries``, it covers the choice of queries as well as the audit."""
         variance = self.audit_variance(self.chances if chances is None else chances) + queries * self.query_variance
         freedom = len(self.per_query) - 1 if queries else self.chances.sum() - 1
-        return Interval.around(self.per_query.mean(), margin(np.sqrt(variance), freedom, level))
+        return Interval.around(self.per_query.mean(), half_width(np.sqrt(variance), freedom, level))
 
 
 class PairAudit:
-    """``grades`` and ``chances`` go by the pool's ungraded pairs. A grade is -1 unless the pair was audited."""
+    """Estimates NDCG from an audit.
+
+    ``grades`` and ``chances`` have a value for each of the pool's ungraded pairs. A grade is -1 unless it was audited.
+    """
 
     def __init__(self, pool: Pool, grades: np.ndarray, chances: np.ndarray) -> None:
         ungraded, self._audited = np.flatnonzero(pool.known < 0), np.flatnonzero(grades >= 0)
@@ -131,12 +137,12 @@ class PairAudit:
         errors[self._grades < 0] = 0
         # The expected NDCG already counts each audited grade once.
         per_query = value + np.bincount(self._owners, errors * (1 / self._chances - 1), count)
-        expected = _variance(value_if, _doubted(self._forecast, INTERVAL_DOUBT))
+        expected = _variance(value_if, _smoothed(self._forecast, INTERVAL_SMOOTHING))
         unknown = _variance(draws, self._draw_weights).sum()
         return AuditedMean(per_query, errors / count, expected / count**2, self._chances, unknown / count**2)
 
 
-def _doubted(probabilities: np.ndarray, share: float) -> np.ndarray:
+def _smoothed(probabilities: np.ndarray, share: float) -> np.ndarray:
     return (1 - share) * probabilities + share / len(probabilities)
 
 
@@ -147,9 +153,9 @@ def _variance(values: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
 
 def _features(pool: Pool) -> np.ndarray:
     """What a model may have missed: each run's opinion of a pair, and its query's known and predicted grades."""
-    height, known = np.linspace(-1, 1, len(pool.gains)), pool.known >= 0
+    positions, known = np.linspace(-1, 1, len(pool.gains)), pool.known >= 0
     columns = list(pool.discounts)
-    for mask, values in ((known, height[pool.known]), (~known, pool.probabilities @ height)):
+    for mask, values in ((known, positions[pool.known]), (~known, pool.probabilities @ positions)):
         centred = np.where(mask, values - (values[mask].mean() if mask.any() else 0), 0)
         columns.append((np.bincount(pool.queries, centred) / (np.bincount(pool.queries, mask) + 1))[pool.queries])
     features = np.column_stack(columns)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from autorel.comparison.facets import Facet
-from autorel.comparison.intervals import UNSEEN_CHANGE, margin, shared_level
+from autorel.comparison.intervals import UNSEEN_CHANGE, half_width, shared_level
 from autorel.stats import ROUNDING
 
 MIN_QUERIES = 5
@@ -32,7 +32,11 @@ class Slice:
 
 
 class _Contrasts:
-    """Tests each slice's mean change against zero, and against the mean of the other queries."""
+    """Tests each slice's mean change against zero, and against the mean of the other queries.
+
+    ``members`` is a (facets, queries) array of each query's slices. The attributes have a value for each slice:
+    it ``stands_out`` if it passes both tests, and ``explained`` ranks how much of the changes' variance it explains.
+    """
 
     def __init__(self, changes: np.ndarray, members: np.ndarray, slices: int, level: float) -> None:
         def total(values: np.ndarray) -> np.ndarray:
@@ -42,10 +46,11 @@ class _Contrasts:
         others = len(changes) - self.size
         self.mean, variance = self._moments(self.size, self.sum, squares, changes)
         rest, rest_variance = self._moments(others, changes.sum() - self.sum, (changes**2).sum() - squares, changes)
-        self.margin = margin(np.sqrt(variance), self.size - 1, level)
+        self.half_width = half_width(np.sqrt(variance), self.size - 1, level)
         gap, smaller = self.mean - rest, np.minimum(self.size, others)
-        differs = gap * np.sign(self.mean) > margin(np.sqrt(variance + rest_variance), smaller - 1, level) + ROUNDING
-        self.stands_out = (smaller >= MIN_QUERIES) & (abs(self.mean) > self.margin + ROUNDING) & differs
+        chance_gap = half_width(np.sqrt(variance + rest_variance), smaller - 1, level)
+        differs = gap * np.sign(self.mean) > chance_gap + ROUNDING
+        self.stands_out = (smaller >= MIN_QUERIES) & (abs(self.mean) > self.half_width + ROUNDING) & differs
         self.explained = gap**2 * self.size * others
 
     @staticmethod
@@ -71,18 +76,19 @@ def find_slices(changes: np.ndarray, facets: Sequence[Facet], level: float) -> l
     starts = np.cumsum([0, *(len(facet.values) for facet in facets)])
     members = np.stack([facet.codes + start for facet, start in zip(facets, starts, strict=False)])
     level = shared_level(level, int((np.bincount(members.ravel()) >= MIN_QUERIES).sum()))
-    whole = now = _Contrasts(changes, members, len(names), level)
+    whole = remaining = _Contrasts(changes, members, len(names), level)
     causes: list[int] = []
     left = np.ones(len(changes), bool)
-    while len(causes) < MAX_CAUSES and (candidates := now.stands_out & (abs(whole.mean) > whole.margin)).any():
-        losses = candidates & (now.mean < 0)
-        causes.append(int(np.argmax(np.where(losses if losses.any() else candidates, now.explained, -1))))
+    changed = abs(whole.mean) > whole.half_width
+    while len(causes) < MAX_CAUSES and (candidates := remaining.stands_out & changed).any():
+        losses = candidates & (remaining.mean < 0)
+        causes.append(int(np.argmax(np.where(losses if losses.any() else candidates, remaining.explained, -1))))
         left &= (members != causes[-1]).all(0)
-        now = _Contrasts(changes[left], members[:, left], len(names), level)
+        remaining = _Contrasts(changes[left], members[:, left], len(names), level)
 
     slices = []
     for index in np.flatnonzero(whole.size).tolist():
-        size, mean, half = int(whole.size[index]), float(whole.mean[index]), float(whole.margin[index])
+        size, mean, half = int(whole.size[index]), float(whole.mean[index]), float(whole.half_width[index])
         low, high = (max(mean - half, -1.0), min(mean + half, 1.0)) if size >= MIN_QUERIES else (None, None)
         contribution, overall = float(whole.sum[index]) / len(changes), float(changes.mean())
         share = contribution / overall if abs(overall) > ROUNDING else None

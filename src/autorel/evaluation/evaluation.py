@@ -14,8 +14,7 @@ from autorel.data.pairs import short_titles
 from autorel.data.scores import Scores
 from autorel.errors import AutorelError
 from autorel.evaluation import baseline, results
-from autorel.evaluation.metrics import calibration_error, coverage_curve, quality, reliability
-from autorel.evaluation.slices import slices
+from autorel.evaluation.metrics import accuracy_by_slice, calibration_error, coverage_curve, quality, reliability
 from autorel.routing.calibrators import PerClassIsotonic
 from autorel.routing.combiners import Combiner, Remapped, Separate
 from autorel.routing.known_curve import accuracy_by_known
@@ -34,7 +33,10 @@ BASELINE_ROWS = 100_000
 
 
 class Evaluation:
-    """``by`` has columns to slice the accuracy by, each with a value for every test row."""
+    """The cascade's answers on its test rows, and the figures that come from them.
+
+    ``by`` has columns to slice the accuracy by, each with a value for every test row.
+    """
 
     def __init__(
         self,
@@ -45,15 +47,13 @@ class Evaluation:
         self.by = by or {}
         self.workdir, self.cascade, self.learning_curve = workdir, workdir.cascade(), learning_curve
         self.held_out = workdir.held_out(self.cascade)
-        self.rows, self._numbers = self.cascade.test_rows(self.held_out)
+        self.rows, self._fold_of_row = self.cascade.test_rows(self.held_out)
         if not len(self.rows):
             raise AutorelError("There are no test rows to evaluate on. Mark some with split=test in the score table.")
-        self.test, self.calibration = (
-            sample_of(rows, self.cascade.stages)
-            for rows in (self.rows, self.held_out.of_split("calibration").sample(BASELINE_ROWS))
-        )
+        self.test = sample_of(self.rows, self.cascade.stages)
+        self.calibration = sample_of(self.held_out.of_split("calibration").sample(BASELINE_ROWS), self.cascade.stages)
         self._folds = self.cascade.folds or [Fold(self.cascade.routing, self.cascade.alone)]
-        others = [self.test[self._numbers != number] for number in range(len(self.cascade.folds))]
+        others = [self.test[self._fold_of_row != number] for number in range(len(self.cascade.folds))]
         self._tuned_on = others or [self.calibration]
         self.state = self._route([fold.routing for fold in self._folds])
         self.cascade.credit_whole_model(self.state, self.test.probabilities)
@@ -61,7 +61,7 @@ class Evaluation:
         self.answered_by = self.cascade.answered_by(self.state)
 
     def _route(self, policies: list[Policy]) -> RouteState:
-        return route_folds(policies, self.test.probabilities, self._numbers)
+        return route_folds(policies, self.test.probabilities, self._fold_of_row)
 
     def _by_itself(self, stage: int, combiners: list[Combiner]) -> Prediction:
         state = self._route([Policy(combiner, Thresholds.alone(stage), {}) for combiner in combiners])
@@ -104,7 +104,7 @@ class Evaluation:
         cascade, test = self.cascade, self.test
         papers = [baseline.paper_recipe(rows, cascade.target) for rows in self._tuned_on]
         known, curves, ablation = [], {"cascade": list[results.Point](), "paper": []}, {}
-        if not cascade.folds:  # Too few labels cannot tell these apart.
+        if not cascade.folds:  # With few labels, these would show only noise.
             paper, known = papers[0], accuracy_by_known(cascade.routing, self.rows)
             curves["cascade"] = baseline.curve(cascade.routing, cascade.frontier, test)
             curves["paper"] = baseline.curve(paper.policy, paper.frontier, test)
@@ -121,7 +121,7 @@ class Evaluation:
             cascade=self._router(self.state, cascade.router, cascade.kind),
             known=known,
             never_given=self._never_given(),
-            by={column: slices(values, test, self.right) for column, values in self.by.items()},
+            by={column: accuracy_by_slice(values, test, self.right) for column, values in self.by.items()},
             stages={name: self._stage(index) for index, name in enumerate(cascade.names)},
             best_stage=cascade.best_stage or cascade.names[self.calibration.best_stage],
             exits={name: self._exit(rows) for name, rows in exits.items() if rows.any()},

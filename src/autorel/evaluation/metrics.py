@@ -1,8 +1,14 @@
 """Figures that compare answers with people's labels."""
 
+from collections import defaultdict
+from collections.abc import Sequence
+
 import numpy as np
 
-from autorel.evaluation.results import Coverage, Quality
+from autorel.evaluation.results import Coverage, Quality, Slice
+from autorel.routing.crossfit import Sample
+from autorel.routing.skill import majority_accuracy
+from autorel.stats import clustered_interval
 
 BINS = 15
 MIN_COVERED_ROWS = 30
@@ -42,3 +48,16 @@ def coverage_curve(confidence: np.ndarray, right: np.ndarray) -> list[Coverage]:
         if (kept := confidence >= percent / 100).sum() >= min(MIN_COVERED_ROWS, len(right)):
             points.append(Coverage(percent / 100, float(kept.mean()), float(right[kept].mean())))
     return points
+
+
+def accuracy_by_slice(values: Sequence[str], test: Sample, right: np.ndarray) -> list[Slice]:
+    """The test rows grouped by ``values``, the largest group first."""
+    rows_of = defaultdict(list)
+    for row, value in enumerate(values):
+        rows_of[value].append(row)
+    result = []
+    for value, rows in rows_of.items():
+        queries, groups = np.unique(test.groups[rows], return_inverse=True)
+        accuracy = clustered_interval(right[rows], groups)
+        result.append(Slice(value, len(rows), len(queries), *accuracy, majority_accuracy(test.labels[rows])))
+    return sorted(result, key=lambda each: (-each.pairs, each.value))

@@ -34,7 +34,7 @@ def evaluate(settings: EvaluateSettings) -> Result:
     if settings.learning_curve:
         from autorel.pipeline.learning_curve import learning_curve
 
-        curve = msgspec.convert(learning_curve(workdir, settings.learning_curve), LearningCurve)
+        curve = learning_curve(workdir, settings.learning_curve)
     with tracking(settings, workdir) as tracker:
         return report_on(workdir, tracker, curve, columns)
 
@@ -42,6 +42,7 @@ def evaluate(settings: EvaluateSettings) -> Result:
 def report_on(
     workdir: Workdir, tracker: Tracker, curve: LearningCurve | None = None, by: dict[str, list[str]] | None = None
 ) -> Result:
+    """Measure the cascade in use, write its report, and give the summary. ``by`` is as in `Evaluation`."""
     if not workdir.cascade().checked:
         return Result({"checked": False}, UNCHECKED)
     evaluation = Evaluation(workdir, curve, by)
@@ -59,7 +60,6 @@ def report_on(
         shown = [list(msgspec.structs.astuple(each)) for each in slices[:MAX_SLICES]]
         tables.append(format_table([column, "pairs", "queries", "accuracy", "low", "high", "commonest grade"], shown))
     lines = [headline(evaluation), known_sentence(evaluation), *cautions(evaluation)]
-    summary = "\n".join(
-        ["\n\n".join(tables), *filter(None, lines), f"The report is in {workdir.report / 'report.html'}"]
-    )
+    lines.append(f"The report is in {workdir.report / 'report.html'}")
+    summary = "\n".join(["\n\n".join(tables), *filter(None, lines)])
     return Result(metrics, summary, page, {"predictions": evaluation.predictions})

@@ -27,7 +27,7 @@ NOT_RANDOM = (*WITH_SUGGESTIONS, "suspect", "disputed")
 
 
 def read_runs(project: Project[RunSettings], reach: int = 0) -> JudgedRuns:
-    """Nothing is labelled yet. Each query's results are kept to the depth that is labelled, or to ``reach``."""
+    """Read the inputs, and label nothing yet. Each query keeps its first ``depth`` results, or ``reach`` if more."""
     settings, ignore = project.settings, project.state.ignore
     settings.require("runs", "[old.run,new.run]")
     runs, named = sources_of(project, "runs"), settings.sets("columns.label")
@@ -56,9 +56,10 @@ def read_runs(project: Project[RunSettings], reach: int = 0) -> JudgedRuns:
     elif labels or human or has_cascade or project.scale:
         grading = grading_of(project, [*labels, *human])
     else:
+        hint = " If nothing is graded yet, list the grades with grades=[…]." if settings.command == "review" else ""
         raise AutorelError(
             f"{settings.command} needs labels=, as in labels=graded.parquet, without a cascade in {settings.workdir}."
-            + " If nothing is graded yet, list the grades with grades=[…]." * (settings.command == "review")
+            + hint
         )
     labelled_depth = depth if has_cascade and settings.annotate else None
     return JudgedRuns(inputs, grading, k, model, labelled_depth, max(depth, reach))
@@ -92,11 +93,8 @@ def _with_audits(project: Project[RunSettings], inputs: Inputs, origins: list[tu
     reached = {name: max(rows) + 1 for name, rows in plan_rows(origins).items()}
     labels = [*inputs.labels, *inputs.human]
     for queue in reviewed_queues(home):
-        if (
-            queue.info.plan in reached
-            and queue.name not in given
-            and queue.rows[PLAN_ROW][0].as_py() < reached[queue.info.plan]
-        ):
+        is_earlier = queue.info.plan in reached and queue.rows[PLAN_ROW][0].as_py() < reached[queue.info.plan]
+        if is_earlier and queue.name not in given:
             path = grades_path(home, queue)
             labels.append(human_ratings(InputTable(File.at(str(path)), documents.load_table(path), Columns()), []))
     plans = [

@@ -19,7 +19,7 @@ from autorel.tables.text import fold
 
 
 def columns_of_test_rows(workdir: Workdir, cascade: Cascade, names: list[str]) -> dict[str, list[str]]:
-    """A column that the held-out rows lack is read from the labelled data again."""
+    """Each named column's cells. A column that the held-out rows lack is read from the labelled data again."""
     test = cascade.test_rows(workdir.held_out(cascade))[0]
     stored = {"query": test.table["query"].to_pylist(), "label": [cascade.grades[label] for label in test.labels]}
     found = {name: stored[fold(name)] for name in names if fold(name) in stored}
@@ -28,7 +28,8 @@ def columns_of_test_rows(workdir: Workdir, cascade: Cascade, names: list[str]) -
             found[name] = kept_column(test.table, name)
     if missing := [name for name in names if name not in found]:
         found |= _read_again(workdir, cascade, test.table, missing)
-    return {name: found[name] if name in found else kept_column(test.table, name) for name in names}  # Or refuse.
+    # For a column that is still missing, kept_column raises the error.
+    return {name: found[name] if name in found else kept_column(test.table, name) for name in names}
 
 
 def _read_again(workdir: Workdir, cascade: Cascade, test: pa.Table, names: list[str]) -> dict[str, list[str]]:

@@ -47,9 +47,10 @@ def markdown(metrics: Metrics) -> str:
     table = [f"| {' | '.join(map(_escaped, row))} |" for row in (header, *rows)]
     table.insert(1, "| --- |" + " --: |" * (len(header) - 1))
     details = [*_causes(metrics), *metrics.notes, _conventions(metrics)]
+    verdicts = metrics.verdicts if metrics.differences else []  # A lone run's verdict is the headline.
     blocks = [
         f"{SUMMARY_MARK}\n## {_escaped(_headline(metrics))}",
-        *map(_escaped, [_dated(metrics), *metrics.verdicts * bool(metrics.differences), *_remarks(metrics)]),
+        *map(_escaped, [_dated(metrics), *verdicts, *_remarks(metrics)]),
         "\n".join(table),
         "\n".join(f"- {_escaped(line)}" for line in details),
     ]
@@ -72,14 +73,14 @@ def _dated(metrics: Metrics) -> str:
 
 def _table(metrics: Metrics) -> tuple[list[str], list[list[str]]]:
     first = metrics.runs[metrics.baseline]
-    header = ["", *["corrected NDCG"] * bool(metrics.human), *(f"{name}@{metrics.k}" for name in ("NDCG", "P", "MRR"))]
+    header = ["", "corrected NDCG"] if metrics.human else [""]
+    header += [f"{name}@{metrics.k}" for name in ("NDCG", "P", "MRR")]
     rows = []
     for name, run in metrics.runs.items():
         corrected = [f"{run.corrected:.4f} ({run.interval[0]:.4f} to {run.interval[1]:.4f})"] if run.interval else []
         means = [f"{value:.4f}" for value in (run.ndcg, run.precision, run.mrr, *run.measures.values())]
-        rows.append(
-            [name, *corrected, *means, *(f"{each:.1%}" for each in (run.irrelevant, run.judged, run.model_share))]
-        )
+        shares = [f"{share:.1%}" for share in (run.irrelevant, run.judged, run.model_share)]
+        rows.append([name, *corrected, *means, *shares])
     return [*header, *first.measures, "irrelevant", "judged", "by a model"], rows
 
 

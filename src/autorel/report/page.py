@@ -1,4 +1,4 @@
-"""``report.html``"""
+"""The cascade's report as a page, and the sentences that the terminal shows too."""
 
 from autorel.evaluation.evaluation import Evaluation
 from autorel.report.charts import figures
@@ -47,10 +47,14 @@ def cautions(evaluation: Evaluation) -> list[str]:
 def evaluation_page(evaluation: Evaluation) -> str:
     with style():
         charts = {name: svg(figure) for name, figure in figures(evaluation).items()}
-    context = {"cascade": evaluation.cascade, "mistakes": evaluation.mistakes, "m": evaluation.metrics}
-    context |= {
-        "cautions": cautions(evaluation),
-        "known_sentence": known_sentence(evaluation),
-        "max_slices": MAX_SLICES,
-    }
-    return render("evaluation.html", headline=headline(evaluation), charts=charts, **context)
+    return render(
+        "evaluation.html",
+        cascade=evaluation.cascade,
+        m=evaluation.metrics,
+        mistakes=evaluation.mistakes,
+        headline=headline(evaluation),
+        cautions=cautions(evaluation),
+        known_sentence=known_sentence(evaluation),
+        charts=charts,
+        max_slices=MAX_SLICES,
+    )
