@@ -2,6 +2,7 @@
 # ruff: noqa: F811
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pandas as pd
@@ -236,3 +237,12 @@ def test_a_queue_that_is_graded_in_full_is_never_called_settled(serve, workdir):
 def test_a_digit_never_gives_another_number(serve, grades, keys):
     client = serve("fresh", input=new_rows(1), grades=list(grades))
     assert client.get(f"/queues/{Rater(client, 'ann').queue}").json()["keys"] == list(keys)
+
+
+def test_raters_of_different_queues_never_refuse_each_other(serve):
+    for count in (2, 3):
+        autorel.review(new_rows(count), pick="random", grades=list(GRADES), workdir="fresh", output=f"{count}.csv")
+    client = serve("fresh", overlap=0)
+    raters = [Rater(client, "ann", queue["name"]) for queue in client.get("/queues").json()["queues"]]
+    with ThreadPoolExecutor() as threads:
+        assert sorted(map(len, threads.map(Rater.finish, raters))) == [12, 18]

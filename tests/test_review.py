@@ -21,6 +21,7 @@ from autorel.data.labels import Labelled
 from autorel.data.splits import SPLITS, assign_splits
 from autorel.queues.audit import measure
 from autorel.queues.grade_store import with_reviewed
+from autorel.queues.queue_files import config_of
 from autorel.routing.target import Target
 from autorel.store.workdir import Workdir
 from autorel.tables import reading
@@ -221,7 +222,8 @@ def test_a_file_counts_once_and_a_correction_replaces_its_grade(send, review, wo
     rows = read("audit.csv")
     write([row | {"label": "Exact"} for row in rows[:6]], "audit.csv")
     shutil.copy("audit.csv", "copy.csv")
-    assert "4 pairs have no grade yet" in review("filled=[audit.csv,copy.csv]")
+    printed = review("filled=[audit.csv,copy.csv]")
+    assert "4 pairs have no grade yet" in printed and "Left out copy.csv, a copy of audit.csv" in printed
     assert "0 new, 0 changed" in review("filled=audit.csv")
     write([row | {"label": " close "} for row in rows[5:]], "rest.csv")
     assert "4 new, 1 changed" in review("filled=rest.csv", "rater=audit")
@@ -419,3 +421,8 @@ def test_bad_arguments_are_refused(refusal, workdir, arguments, message):
     graded(grade=["Superb" if "Superb" in message else "Exact"] * 300)
     assert message in refusal("review", f"workdir={workdir}", *arguments.split())
     assert not Path("q.csv").exists()
+
+
+def test_label_studios_config_goes_beside_tasks_whose_url_has_options(monkeypatch):
+    monkeypatch.setattr("autorel.tables.files._arrow_place", lambda name: (None, "bucket/tasks.json"))
+    assert config_of("s3://bucket/tasks.json?region=x") == "s3://bucket/tasks.labelling.xml?region=x"

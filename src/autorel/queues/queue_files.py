@@ -15,7 +15,10 @@ from autorel.tables.writing import check_writable, creating, output_format, writ
 
 def config_of(output: str) -> str | None:
     """Where Label Studio's labelling config goes, if the queue is its tasks."""
-    return re.sub(r"(?i)\.json(\.gz)?$", ".labelling.xml", output) if output_format(output) == "json" else None
+    if output_format(output) != "json":
+        return None
+    options = File.at(output).options
+    return re.sub(r"(?i)\.json(\.gz)?$", ".labelling.xml", output.removesuffix(options)) + options
 
 
 def require_new(output: str) -> None:
