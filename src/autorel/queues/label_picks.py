@@ -1,13 +1,11 @@
 """Picking labels for a second look: those that are probably wrong, and those that raters dispute."""
 
-import json
 from dataclasses import dataclass
 from itertools import repeat
 
 import numpy as np
 import pyarrow as pa
 
-from autorel.data.grades import Scale
 from autorel.data.labels import Labelled, labelled_table
 from autorel.data.pairs import IDS, PREFIX, TITLE_FIELDS, Pairs, with_fields
 from autorel.data.ratings import precedence
@@ -20,7 +18,7 @@ from autorel.queues.queues import FIELDS, Pick, Queue, QueueInfo, pair_keys
 from autorel.queues.reviewed_labels import Ratings, ratings_by_pair
 from autorel.routing.episodes import labelled_queries
 from autorel.routing.suspects import MIN_QUERIES, unseen_distributions
-from autorel.store import documents
+from autorel.store.labels import load_labels
 from autorel.store.workdir import Workdir
 
 KEPT = [*IDS, TITLE_FIELDS]
@@ -38,8 +36,8 @@ class StoredLabels:
         """The labelled data and the reviewed grades, on the scale of the former. None if there are neither."""
         parts = []
         if workdir.labels.exists():
-            parts.append(documents.load_table(workdir.labels))
-            scale = Scale(tuple(json.loads(parts[0].schema.metadata[b"autorel"])["grades"]))
+            own = load_labels(workdir.labels)
+            parts, scale = [own.table], own.scale
         elif queue := next(reviewed_queues(workdir), None):
             scale = workdir.cascade().scale if workdir.has_cascade() else queue.scale
         else:

@@ -110,10 +110,7 @@ def load_queue(workdir: Workdir, name: str) -> Queue | None:
     if not path.exists():
         return None
     rows = documents.load_table(path)
-    try:
-        queue = Queue(msgspec.json.decode((rows.schema.metadata or {}).get(b"autorel", b""), type=QueueInfo), rows)
-    except msgspec.DecodeError as error:
-        raise documents.damaged(path, error) from error
+    queue = Queue(documents.table_metadata(QueueInfo, rows, path), rows)
     if queue.name != name:
         raise documents.damaged(path, "its rows have changed")
     return queue
