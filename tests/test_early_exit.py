@@ -103,20 +103,21 @@ def test_a_pair_stays_near_the_boundary_of_the_grades_that_are_served():
 
 @pytest.mark.parametrize("architecture", ["bert", "xlm"])
 def test_both_back_ends_give_what_plain_transformers_gives(tiny, tmp_path, architecture):
-    folder, depths = deepen(tiny[architecture], tmp_path / "model"), (1, 3)
+    folder, depths = deepen(tiny[architecture], tmp_path / "model"), (1, 2.5)
     encoder, model = PairEncoder.load(folder, 128), load_saved(folder, 5, torch.float32, CPU)
     exits = torch.nn.ModuleList(Exit(32, 5) for _ in depths)
     save_exits(exits, tmp_path / "exits.safetensors")
     save_graph(float_graph(model, encoder), tmp_path / "whole/model.onnx")
     save_parts(tmp_path / "whole/model.onnx", depths, exits, tmp_path)
 
-    pairs, expected = PAIRS.take(slice(0, 60)), []
+    pairs, expected, attended = PAIRS.take(slice(0, 60)), [], []
+    model.base_model.encoder.layer[2].attention.register_forward_hook(lambda *call: attended.append(call[-1][0]))
     for query, title in pairs:
         batch = encoder.encode([query], [title]).batch(np.arange(1))
         with torch.no_grad():
             ids, types = torch.from_numpy(batch.ids), torch.from_numpy(batch.types)
-            states = model(ids, token_type_ids=types, output_hidden_states=True).hidden_states
-            expected.append([exit(states[depth])[0].numpy() for exit, depth in zip(exits, depths, strict=True)])
+            first_layer = model(ids, token_type_ids=types, output_hidden_states=True).hidden_states[1]
+            expected.append([exits[0](first_layer)[0].numpy(), exits[1](attended[-1])[0].numpy()])
     expected, whole = np.swapaxes(expected, 0, 1), TorchBackend(folder, encoder, 5, "float32", [CPU]).score(pairs)
     gaps = np.diff(np.sort(expected[0, :, :-1])[:, -2:])[:, 0] / np.exp(expected[0, :, -1])
     served, taken = (rule := ExitRule(np.median(gaps))).apply(expected, whole)

@@ -17,14 +17,14 @@ HEADROOM = 1.2
 """New text may reach further than the pairs that taught an exit."""
 
 
-def with_hidden_states(graph: Path, depths: Sequence[int]) -> bytes:
+def with_hidden_states(graph: Path, depths: Sequence[float]) -> bytes:
     """The export, with the hidden states after these numbers of layers as further outputs."""
     model = onnx.load(graph)
     model.graph.output.extend(_floats(model.graph.node[end - 1].output[0]) for end in _ends(model, depths))
     return model.SerializeToString()
 
 
-def save_parts(graph: Path, depths: Sequence[int], exits: Any, folder: Path) -> None:
+def save_parts(graph: Path, depths: Sequence[float], exits: Any, folder: Path) -> None:
     """Each part but the last gives its hidden states and its exit's output. The last gives the logits."""
     model = onnx.load(graph)
     nodes, ends = list(model.graph.node), _ends(model, depths)
@@ -46,10 +46,10 @@ def save_parts(graph: Path, depths: Sequence[int], exits: Any, folder: Path) -> 
         inputs = outputs[:1]
 
 
-def _ends(model: onnx.ModelProto, depths: Sequence[int]) -> list[int]:
-    """The number of nodes up to the end of each layer. The embeddings have one layer norm, and each layer two."""
+def _ends(model: onnx.ModelProto, depths: Sequence[float]) -> list[int]:
+    """The number of nodes before each exit. A layer norm ends the embeddings, and each half of a layer."""
     norms = [index for index, node in enumerate(model.graph.node) if node.op_type == "LayerNormalization"]
-    return [norms[2 * depth] + 1 for depth in depths]
+    return [norms[round(2 * depth)] + 1 for depth in depths]
 
 
 def _floats(name: str) -> onnx.ValueInfoProto:

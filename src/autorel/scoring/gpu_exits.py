@@ -1,5 +1,6 @@
 """Early exits on the GPU back end."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ class TorchExitBackend(ExitBackend, TorchBackend):
         self,
         model: Path,
         exits: Path,
-        depths: Sequence[int],
+        depths: Sequence[float],
         encoder: PairEncoder,
         grades: int,
         precision: str,
@@ -34,8 +35,12 @@ class TorchExitBackend(ExitBackend, TorchBackend):
             logits = np.empty((len(waiting), self.grades), np.float32)
             padding = inputs.pop("attention_mask") == 0 if "attention_mask" in inputs else None
             hidden = base.embeddings(**inputs)
-            for depth, layer in enumerate(base.encoder.layer, 1):
-                hidden = layer(hidden, None if padding is None else _bias(padding, hidden.dtype))
+            for depth in np.arange(0.5, len(base.encoder.layer) + 0.5, 0.5):
+                layer = base.encoder.layer[math.ceil(depth) - 1]
+                if depth % 1:
+                    hidden = layer.attention(hidden, None if padding is None else _bias(padding, hidden.dtype))[0]
+                else:
+                    hidden = layer.feed_forward_chunk(hidden)
                 if depth in self.depths:
                     index = self.depths.index(depth)
                     outputs = self._heads[replica.device][index](hidden.float(), padding).cpu().numpy()

@@ -41,7 +41,7 @@ PAIRS_FOR_EACH_LABEL = 15
 """With `MAX_TOKENS`, this keeps teaching about as long as fine-tuning."""
 MAX_SOURCE_PAIRS = 200_000
 MAX_UNSEEN_PAIRS = 20_000
-EXIT_WORK, LAST_LAYER_WORK, FIXED_WORK = 0.08, 0.17, 0.25
+ATTENTION_WORK, EXIT_WORK, LAST_LAYER_WORK, FIXED_WORK = 0.38, 0.08, 0.17, 0.25
 """In layers, as measured for minilm on a CPU. The last layer runs for one token, and tokenising is a fixed cost."""
 
 
@@ -58,13 +58,14 @@ def layers_of(stage: Stage) -> int:
 class EarlyExitStage(StageKind):
     """Its folder holds a copy of the ``teacher`` stage, so it keeps its answers when that is trained again.
 
-    `make` sets the fields after ``pairs``. ``depths`` has the number of layers before each exit.
+    `make` sets the fields after ``pairs``. ``depths`` has the number of layers before each exit, in which a half
+    stands for a layer's attention without its feed-forward part.
     """
 
     name: str
     teacher: str
     pairs: Count | None
-    depths: tuple[int, ...] = ()
+    depths: tuple[float, ...] = ()
     layers: int = 0
     boundaries: bool = False
 
@@ -84,7 +85,8 @@ class EarlyExitStage(StageKind):
         """The work of a pair that leaves at each exit, and then of one that does not, as a share of the teacher's."""
         whole = self.layers - 1 + LAST_LAYER_WORK
         exits = np.minimum(np.arange(len(self.depths) + 1) + 1, len(self.depths))
-        return (np.array([*self.depths, whole]) + EXIT_WORK * exits + FIXED_WORK) / (whole + FIXED_WORK)
+        done = [int(depth) + ATTENTION_WORK * (depth % 1 > 0) for depth in self.depths]
+        return (np.array([*done, whole]) + EXIT_WORK * exits + FIXED_WORK) / (whole + FIXED_WORK)
 
     def digests(self, request: StageRequest, stored: Stage | None = None) -> list[str]:
         assert request.base
@@ -124,7 +126,7 @@ class EarlyExitStage(StageKind):
         Runtime("cpu").prepare(teacher)
         shutil.copytree(teacher.folder, _base(made).folder, ignore=shutil.ignore_patterns("logs", ".*"))
 
-        depths = tuple(sorted({max(1, round(layers * (index + 1) / (EXITS + 2))) for index in range(EXITS)}))
+        depths = _depths(layers)
         settings = replace(self, depths=depths, layers=layers, boundaries=TITLE_FIELDS in kind_of(teacher).reads)
         given = request.unlabelled(settings.reads) if request.unlabelled else Pairs([], []).select(settings.reads)
         real, unseen = _divide(given, labelled, teacher, request.seed)
@@ -239,6 +241,15 @@ class EarlyExitStage(StageKind):
             table = pa.table({"output": self.open(stage, runtime).outputs(pairs).ravel()}, metadata=key)
             write_table(table, path)
         return table["output"].to_numpy().reshape(len(self.depths) + 1, len(pairs), len(stage.scale) + 1)
+
+
+def _depths(layers: int) -> tuple[float, ...]:
+    """Where the exits go. One that follows a layer's attention is about as good as one that follows the whole layer.
+
+    The last layer gets none, since it runs for one token only.
+    """
+    before = {min(round(layers * (index + 1) / (EXITS + 2)), layers - 2) for index in range(EXITS)}
+    return tuple(count + 0.5 for count in sorted(before))
 
 
 def _divide(pairs: Pairs, labelled: Labelled, teacher: Stage, seed: int) -> tuple[list[Any], Pairs]:

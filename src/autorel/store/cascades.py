@@ -1,6 +1,7 @@
 """``cascade.json``: all that labelling needs besides the stages' own folders."""
 
 import hashlib
+import math
 from typing import Any
 
 import msgspec
@@ -51,14 +52,17 @@ class EarlyExits(msgspec.Struct):
     """
 
     margin: float
-    depths: list[int]
+    depths: list[float]
     shares: list[float]
     differing: float
     drop: float | None
 
     def describe(self, shares: list[float]) -> str:
-        early = [f"layer {depth} answers {share:.0%}" for depth, share in zip(self.depths, shares, strict=True)]
-        return f"Of the pairs, {', '.join(early[:-1])}, and the whole model {shares[-1]:.0%}."
+        early = (
+            f"layer {math.ceil(depth)} answers {share:.0%}"
+            for depth, share in zip(self.depths[:-1], shares[:-1], strict=True)
+        )
+        return f"Of the pairs, {', '.join(early)}, and the whole model {shares[-1]:.0%}."
 
 
 def sample_of(rows: Scores, stages: list[StageRef]) -> Sample:

@@ -2,9 +2,11 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,12 +20,14 @@ from autorel.scoring.exit_export import with_hidden_states
 from autorel.training.pairings import Pair
 
 BATCH_SIZE = 32
-LEARNING_RATE = 1.5e-3
+LEARNING_RATE = 2e-3
 WEIGHT_DECAY = 0.05
 WARMUP = 0.05
 ERROR_WEIGHT = 0.1
 """The weight in the loss of an exit's estimate of its own error."""
-BATCHES_AHEAD = 8
+BATCHES_AHEAD = 4
+REPEAT_AFTER = 8
+"""How many batches later the exits see a batch again. That teaches about as much as a second pass of the encoder."""
 
 
 def tokenise(stream: Iterator[Pair], encoder: PairEncoder, max_pairs: int, max_tokens: float) -> Tokens:
@@ -37,26 +41,22 @@ def tokenise(stream: Iterator[Pair], encoder: PairEncoder, max_pairs: int, max_t
 
 
 def teach_exits(
-    graph: Path, depths: Sequence[int], tokens: Tokens, grades: int, seed: int, title: str
+    graph: Path, depths: Sequence[float], tokens: Tokens, grades: int, seed: int, title: str
 ) -> torch.nn.ModuleList:
-    """One pass over the pairs. The encoder runs as it is served, and its hidden states are used once and dropped."""
+    """One pass of the encoder, as it is served, over the pairs. The exits learn from each batch twice."""
     session, batches = open_session(with_hidden_states(graph, depths)), _batches(tokens, seed)
     torch.manual_seed(seed)
-    width = int(session.get_modelmeta().custom_metadata_map["width"])
+    width, steps = int(session.get_modelmeta().custom_metadata_map["width"]), 2 * len(batches)
     exits = torch.nn.ModuleList(Exit(width, grades) for _ in depths)
     optimizer = torch.optim.AdamW(exits.parameters(), LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / (WARMUP * len(batches)), 1 - step / len(batches))
+        optimizer, lambda step: min((step + 1) / (WARMUP * steps), 1 - step / steps)
     )
-    threads, bf16 = torch.get_num_threads(), has_bf16(torch.device("cpu"))
-    pool, running = ThreadPoolExecutor(usable_cores()), deque()  # type: ignore[var-annotated]
-    torch.set_num_threads(1)  # The encoder has most of the work, and needs the other cores.
-    try:
-        with progress(title, len(batches)) as update:
-            for step in range(len(batches)):
-                for rows in batches[step + len(running) : step + BATCHES_AHEAD]:
-                    running.append(pool.submit(session.run, None, feed(session, tokens, rows)))
-                logits, *states = map(torch.from_numpy, running.popleft().result())
+    bf16, recent = has_bf16(torch.device("cpu")), deque[list[torch.Tensor]](maxlen=REPEAT_AFTER)
+    with progress(title, len(batches)) as update, _encoded(session, tokens, batches) as encoded:
+        for done, batch in enumerate(encoded):
+            recent.append(batch)
+            for logits, *states in (batch, recent[0]):
                 with torch.autocast("cpu", enabled=bf16):
                     outputs = torch.stack([exit(hidden) for exit, hidden in zip(exits, states, strict=True)])
                 _loss(outputs, logits).backward()
@@ -64,14 +64,31 @@ def teach_exits(
                 optimizer.step()
                 optimizer.zero_grad()
                 schedule.step()
-                if step % 16 == 0:
-                    for exit, hidden in zip(exits, states, strict=True):
-                        exit.get_buffer("reach").clamp_(min=hidden.abs().amax((0, 1)))
-                update(step + 1, "")
+            if done % 16 == 0:
+                for exit, hidden in zip(exits, batch[1:], strict=True):
+                    exit.get_buffer("reach").clamp_(min=hidden.abs().amax((0, 1)))
+            update(done + 1, "")
+    return exits.eval()
+
+
+@contextmanager
+def _encoded(session: Any, tokens: Tokens, batches: list[np.ndarray]) -> Iterator[Iterator[list[torch.Tensor]]]:
+    """Each batch's logits and hidden states. The other cores compute them ahead, while torch keeps to one."""
+    pool, running = ThreadPoolExecutor(max(1, usable_cores() - 1)), deque[Future]()
+
+    def results() -> Iterator[list[torch.Tensor]]:
+        for done in range(len(batches)):
+            for rows in batches[done + len(running) : done + BATCHES_AHEAD]:
+                running.append(pool.submit(session.run, None, feed(session, tokens, rows)))
+            yield list(map(torch.from_numpy, running.popleft().result()))
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield results()
     finally:
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(threads)
-    return exits.eval()
 
 
 def _batches(tokens: Tokens, seed: int) -> list[np.ndarray]:
