@@ -22,7 +22,7 @@ from autorel.scoring.backend import plan_batches
 from autorel.scoring.cpu import GRAPH, OnnxBackend
 from autorel.scoring.gpu import TorchBackend
 from autorel.scoring.int8.quantise import Quantiser
-from autorel.scoring.int8.scales import weight_steps
+from autorel.scoring.int8.weights import round_together, weight_steps
 from autorel.stages.runtime import Runtime
 from autorel.store.workdir import Workdir
 from autorel.training import backbone
@@ -69,7 +69,7 @@ def test_int8_is_near_float32_and_ignores_its_neighbours(tiny, tmp_path, archite
     errors = []
     for name, quantised in {
         "plain": quantiser.quantised(),
-        "by_token": quantiser.quantised(by_token=True),
+        "careful": quantiser.refine().quantised(by_token=True),
     }.items():
         assert sum(node.op_type == "MatMulIntegerToFloat" for node in quantised.graph.node) >= 12
         save_graph(quantised, tmp_path / name / GRAPH)
@@ -81,13 +81,25 @@ def test_int8_is_near_float32_and_ignores_its_neighbours(tiny, tmp_path, archite
     assert errors[1] < errors[0] < 0.2 * reference.std(0).mean()
 
 
+def test_rounding_weights_together_halves_the_error_on_correlated_activations():
+    rng = np.random.default_rng(0)
+    activations = rng.normal(size=(2000, 20)) @ rng.normal(size=(20, 151)) + rng.normal(size=(2000, 151))
+    weights = rng.normal(size=(151, 30))
+    weights /= weight_steps(weights)
+    together, apart = round_together(weights, np.cov(activations[:1000].T)), np.rint(weights)
+    errors = [np.square(activations[1000:] @ (integers - weights)).mean() for integers in (together, apart)]
+    assert errors[0] < errors[1] / 2
+
+
 @settings(max_examples=50, derandomize=True, deadline=None)
 @given(st.integers(0, 2**32 - 1), st.integers(1, 65))
 def test_no_two_neighbouring_weights_can_overflow_sixteen_bits(seed, rows):
     rng = np.random.default_rng(seed)
-    weights = rng.standard_cauchy((rows, 7))
-    pairs = np.pad(np.rint(weights / weight_steps(weights)), ((0, rows % 2), (0, 0))).reshape(-1, 2, 7)
-    assert 255 * max(pairs.clip(min=0).sum(1).max(), -pairs.clip(max=0).sum(1).min()) <= 2**15 - 1
+    weights, activations = rng.standard_cauchy((rows, 7)), rng.standard_cauchy((3, rows))
+    weights /= weight_steps(weights)
+    for integers in (np.rint(weights), round_together(weights, activations.T @ activations)):
+        pairs = np.pad(integers, ((0, rows % 2), (0, 0))).reshape(-1, 2, 7)
+        assert 255 * max(pairs.clip(min=0).sum(1).max(), -pairs.clip(max=0).sum(1).min()) <= 2**15 - 1
 
 
 @pytest.mark.skipif(

@@ -35,6 +35,9 @@ class Backend(Scorer):
     def logits(self, tokens: Tokens, rows: np.ndarray) -> np.ndarray:
         """One batch's (rows, grades) logits. Up to ``workers`` threads call this at once."""
 
+    def batches(self, tokens: Tokens, rows: np.ndarray) -> list[np.ndarray]:
+        return [rows[batch] for batch in plan_batches(tokens.lengths[rows], self.budget, self.pad)]
+
     def failure(self, pair: Pairs) -> str:
         return UNREADABLE if self.encoder.encode(pair.queries, pair.products).unreadable[0] else super().failure(pair)
 
@@ -56,8 +59,7 @@ class Backend(Scorer):
             for start in range(0, len(pairs), SLAB):
                 tokens = self.encoder.encode(pairs.queries[start : start + SLAB], products[start : start + SLAB])
                 self.cut += tokens.cut
-                readable, earlier = np.flatnonzero(~tokens.unreadable), len(running)
-                batches = [readable[rows] for rows in plan_batches(tokens.lengths[readable], self.budget, self.pad)]
+                batches, earlier = self.batches(tokens, np.flatnonzero(~tokens.unreadable)), len(running)
                 if len(pairs) == 1 and batches:
                     run(tokens, batches.pop(), start)
                 running += [self._pool.submit(run, tokens, rows, start) for rows in batches]

@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 from autorel.models.exits import FEATURES, POOLS, Exit
 from autorel.models.graphs.builder import Builder
 from autorel.scoring.exits import part_path
-from autorel.scoring.int8.scales import weight_steps
+from autorel.scoring.int8.weights import weight_steps
 
 HEADROOM = 1.2
 """New text may reach further than the pairs that taught an exit."""

@@ -99,7 +99,7 @@ def _exports(stage: Stage, encoder: PairEncoder, scratch: Path) -> Iterator[tupl
         quantiser = Quantiser(graph).fit(encoder.encode(sample.queries, sample.titles), scratch / "ranges" / GRAPH)
         save_graph(quantiser.quantised(), scratch / "int8" / GRAPH)
         yield "int8", scratch / "int8"
-        save_graph(quantiser.quantised(by_token=True), scratch / "int8-tokens" / GRAPH)
+        save_graph(quantiser.refine().quantised(by_token=True), scratch / "int8-tokens" / GRAPH)
         yield "int8-tokens", scratch / "int8-tokens"
     save_graph(graph, scratch / "float32" / GRAPH)
     yield "float32", scratch / "float32"

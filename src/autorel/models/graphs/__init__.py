@@ -1,4 +1,4 @@
-"""ONNX graphs for the CPU back end. Each takes unpadded ``ids`` (and ``types``) and gives logits."""
+"""ONNX graphs for the CPU back end. Each takes token ids, and gives logits."""
 
 from typing import Any
 

@@ -42,9 +42,7 @@ class Builder:
 
     def model(self, inputs: list[str], logits: str) -> onnx.ModelProto:
         model = helper.make_model(helper.make_graph([], "stage", [], []), opset_imports=OPSETS, ir_version=IR_VERSION)
-        model.graph.input.extend(
-            helper.make_tensor_value_info(n, TensorProto.INT64, ["rows", "length"]) for n in inputs
-        )
+        model.graph.input.extend(helper.make_tensor_value_info(name, TensorProto.INT64, None) for name in inputs)
         model.graph.output.append(helper.make_tensor_value_info(logits, TensorProto.FLOAT, None))
         model.graph.node.extend(self.nodes)
         while self.constants:  # One at a time, since a large model's weights should not be held twice.

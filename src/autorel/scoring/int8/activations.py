@@ -1,22 +1,14 @@
-"""How activations and weights are scaled for int8."""
+"""How an activation is scaled for int8, from the statistics of its channels."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
+from autorel.scoring.int8.weights import weight_steps
+
 SMOOTHING = (0.5, 0.75)
 MAX_SMOOTHED_ERROR = 0.6
 """Smoothing costs a pass over the activations, so it must cut their squared error to this share."""
-
-
-def weight_steps(weights: np.ndarray) -> np.ndarray:
-    """The rounding step of each column of a (channels, columns) matrix: the finest that overflows on no CPU.
-
-    Without VNNI, x86 adds the products of rows 2k and 2k + 1 in 16 bits. Activations reach 255, so those two weights
-    may sum to 128 at most: 127, and 1 that rounding can add.
-    """
-    pairs = weights[: len(weights) // 2 * 2].reshape(-1, 2, weights.shape[1]).sum(1)
-    return np.maximum(np.maximum(np.abs(weights).max(0), np.abs(pairs).max(0, initial=0)), 1e-20) / 127
 
 
 class Channels:
