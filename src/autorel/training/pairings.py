@@ -30,10 +30,14 @@ def made_up_pairs(pairs: Sequence[Pair], seed: int) -> Iterator[Pair]:
         query = rng.choice(pairs)[0] if rng.random() < 0.5 else rng.choice(queries)
         title, other = rng.choices(results[query], k=2)
         words = [word for word in query.split() if rng.random() < 0.6][:MAX_QUERY_WORDS] if rng.random() < 0.75 else []
+        words = query.split()[:MAX_QUERY_WORDS] if rng.random() < 0.15 else words
         added = some_words(title if rng.random() < 0.4 else other, rng.choice([0, 1, 1, 2, 2, 3] if words else [2, 3]))
         words = words + added if rng.random() < 0.5 else added + words
         if rng.random() < 0.35:  # A word that the title probably lacks.
             words.insert(rng.randrange(len(words) + 1), " ".join(some_words(rng.choice(rng.choice(pairs)), 1)))
+        if rng.random() < 0.3:
+            place = rng.randrange(len(words))
+            words[place] = _respelt(words[place], rng)
         if (draw := rng.random()) < 0.3:  # What a keyword search might return.
             title = rng.choice(containing.get(rng.choice(words).lower()) or [title])
         elif draw < 0.35:
@@ -41,3 +45,12 @@ def made_up_pairs(pairs: Sequence[Pair], seed: int) -> Iterator[Pair]:
         elif draw < 0.38:  # Longer text than the labels have.
             title = " ".join([title, other, rng.choice(pairs)[1]])
         yield " ".join(words), title
+
+
+def _respelt(word: str, rng: random.Random) -> str:
+    """A word as people also type it: with or without a final s, or with a letter missing, doubled or misplaced."""
+    if rng.random() < 0.4 or len(word) < 4:
+        return word.removesuffix("s") if len(word) > 1 and word.endswith("s") else f"{word}s"
+    place = rng.randrange(1, len(word) - 1)
+    letter, following = word[place : place + 2]
+    return word[:place] + rng.choice([following, letter + letter + following, following + letter]) + word[place + 2 :]
