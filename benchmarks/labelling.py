@@ -68,12 +68,14 @@ class Contestant:
         return time.perf_counter() - began
 
 
-def prepare(arguments, name, folder):
+def prepare(arguments, folder):
     """A cascade of one stage alone, and its weights as a plain model for the peer."""
     import torch
 
     from autorel.models.pretrained import load_saved
 
+    if (name := arguments.stage) == "cascade":
+        name = max(Workdir(Path(arguments.workdir)).cascade().stages, key=lambda ref: ref.cost).name
     shutil.rmtree(folder / "work", ignore_errors=True)
     shutil.copytree(arguments.workdir, folder / "work")
     keys = [f"workdir={folder / 'work'}", f"stages=[{name}]", "costs=[1]", f"device={arguments.device}"]
@@ -149,12 +151,7 @@ def race(ours, peers, size, rounds, source, folder=None):
 
 def main(arguments, folder):
     whole = arguments.stage == "cascade"
-    name = (
-        max(Workdir(Path(arguments.workdir)).cascade().stages, key=lambda ref: ref.cost).name
-        if whole
-        else arguments.stage
-    )
-    plain, test = prepare(arguments, name, folder)
+    plain, test = prepare(arguments, folder)
     ours, peers = enter(arguments, folder, plain)
     races, tunings = [], {}
     for titles in arguments.titles:

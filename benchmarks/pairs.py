@@ -28,6 +28,18 @@ class RealPairs:
         return tuple(map(list, zip(*(self.pairs[row] for row in rows), strict=True)))
 
 
+class RecasedPairs(RealPairs):
+    """Real pairs without end. Titles get random capitals, which an uncased model ignores and a cache does not."""
+
+    def take(self, count):
+        start = self.rng.integers(len(self.pairs) - count + 1)
+        queries, titles = zip(*self.pairs[start : start + count], strict=True)
+        return list(queries), ["".join(map(self._recased, title)) for title in titles]
+
+    def _recased(self, letter):
+        return letter.upper() if letter.isascii() and self.rng.random() < 0.5 else letter.lower()
+
+
 class Pairs:
     """Each query comes with about twenty titles, as in a ranking, and no pair is ever given twice."""
 

@@ -3,7 +3,8 @@
 python benchmarks/service.py speed WORKDIR STAGE DATA/wands.parquet --peer PYTHON --keep FOLDER
 python benchmarks/service.py soak WORKDIR DATA/wands.parquet --refit "cascade stages=[minilm]" --refit "cascade …"
 
-No pair is sent twice, so no cache answers one. The clients share the machine with the server.
+STAGE is a stage's name, or `cascade` for the cascade in use, against the peer on its dearest stage.
+No text is sent twice, so no cache answers one. The clients share the machine with the server.
 """
 
 import argparse
@@ -25,7 +26,7 @@ import aiohttp
 import numpy as np
 import psutil
 from labelling import EXPORTED, prepare
-from pairs import Pairs
+from pairs import Pairs, RecasedPairs
 
 from autorel.console import format_table, say
 
@@ -80,9 +81,9 @@ async def load(url, bodies, clients):
 
 
 def speed(arguments, folder):
-    arguments.device, source, rows = "cpu", Pairs(arguments.data), []
-    plain, _ = prepare(arguments, arguments.stage, folder)
-    workdir = arguments.workdir if arguments.whole else folder / "work"
+    arguments.device, source, rows = "cpu", RecasedPairs(arguments.data), []
+    plain, _ = prepare(arguments, folder)
+    workdir = arguments.workdir if arguments.stage == "cascade" else folder / "work"
 
     def measure(url, clients, size, requests):
         seconds, latencies = asyncio.run(load(url, [body_of(source, size) for _ in range(requests)], clients))
@@ -91,9 +92,9 @@ def speed(arguments, folder):
     with ExitStack() as servers:
         ours = servers.enter_context(started(*AUTOREL, "serve", f"workdir={workdir}", "port=0"))[1] + "/v1/grade"
         peers = {}
-        for backend in arguments.backends:
+        for backend, python in zip(arguments.backends, arguments.peer, strict=True):
             script = Path(__file__).with_name("service_peer.py")
-            _, url = servers.enter_context(started(arguments.peer, script, backend, plain))
+            _, url = servers.enter_context(started(python, script, backend, plain))
             for way, batch in product(("plain", "shared"), arguments.batch_sizes):
                 peers[f"{backend}, {way}, batches of {batch}"] = f"{url}/{way}/{batch}"
         for clients, size in LOADS:
@@ -162,11 +163,10 @@ if __name__ == "__main__":
     race.set_defaults(run=speed)
     for name in ("workdir", "stage", "data"):
         race.add_argument(name)
-    race.add_argument("--peer", default=sys.executable)
+    race.add_argument("--peer", nargs="+", default=[sys.executable], help="a Python for each of the back ends")
     race.add_argument("--backends", nargs="+", default=["openvino-int8"], help="labelling.py finds the fastest")
-    race.add_argument("--batch-sizes", type=int, nargs="+", default=[16, 48])
+    race.add_argument("--batch-sizes", type=int, nargs="+", default=[8, 16, 48])
     race.add_argument("--scale", type=float, default=1, help="multiplies the number of requests")
-    race.add_argument("--whole", action="store_true", help="serve the work directory's cascade, not the stage alone")
     race.add_argument("--keep", type=Path, help="a folder that keeps the peer's exports between runs")
     long_run = commands.add_parser("soak")
     long_run.set_defaults(run=soak, keep=None)
