@@ -70,7 +70,7 @@ class UniquePairs:
             "informed": pa.array(informed),
             "distribution": pa.FixedSizeListArray.from_arrays(chances.ravel(), size),
         }
-        return pa.table(columns).take(self._group)
+        return pa.table(columns) if len(grade) == len(self._group) else pa.table(columns).take(self._group)
 
 
 def _reason(query: str, title: str, stage: str, cause: str) -> str:

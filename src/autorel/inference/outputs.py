@@ -1,7 +1,7 @@
 """The cascade's answers as the columns that users get."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -51,6 +51,14 @@ class Output:
             rows = by_model & (informed == case)
             grades[rows] = labeller.balance(case).grades(chances[rows])
         return grades, pa.array(chances[np.arange(len(grades)), grades].round(PLACES), mask=grades < 0)
+
+    def rows(self, answers: pa.Table, labeller: Labeller) -> list[dict[str, Any]]:
+        """`columns` as one dict a row. Only an ungraded row has a ``reason``."""
+        rows = pa.table(self.columns(answers, labeller)).to_pylist()
+        for row in rows:
+            if row.get("reason", "") is None:
+                del row["reason"]
+        return rows
 
     def columns(
         self, answers: pa.Table, labeller: Labeller, reasons: bool = False

@@ -109,10 +109,10 @@ class PairEncoder:
         text_ids, sizes = self._tokenise(texts)
 
         unreadable = np.zeros(len(texts), bool)  # Only the few texts with an unknown token need a closer look.
-        suspects = np.unique(np.cumsum(sizes).searchsorted(np.flatnonzero(np.isin(text_ids, self._unknown)), "right"))
-        unreadable[suspects] = (
-            self._unknown_shares([texts[index].replace(BOUNDARY, " ") for index in suspects]) >= MAX_UNKNOWN_SHARE
-        )
+        if len(unknown := np.flatnonzero(np.isin(text_ids, self._unknown, kind="sort"))):
+            suspects = np.unique(np.cumsum(sizes).searchsorted(unknown, "right"))
+            shares = self._unknown_shares([texts[index].replace(BOUNDARY, " ") for index in suspects])
+            unreadable[suspects] = shares >= MAX_UNKNOWN_SHARE
 
         query_size, title_size = self._truncated(*sizes[pairs])
         cut = int(np.sum(query_size + title_size < sizes[pairs].sum(0)))
@@ -134,7 +134,7 @@ class PairEncoder:
         pieces = [encoding.ids for encoding in self.tokenizer.encode_batch_fast(fields, add_special_tokens=False)]
         sizes = np.fromiter(map(len, pieces), np.int64, len(pieces))
         ids = np.fromiter(chain.from_iterable(pieces), np.int32, sizes.sum())
-        ids[np.isin(ids, self._controls)] = self._ordinary_token
+        ids[np.isin(ids, self._controls, kind="sort")] = self._ordinary_token
         if len(fields) == len(texts):
             return ids, sizes
         counts = np.array([text.count(BOUNDARY) + 1 for text in texts])

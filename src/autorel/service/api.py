@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import numpy as np
-import pyarrow as pa
 from fastapi import APIRouter, Request, Response
 from msgspec import UNSET, Meta, Struct, UnsetType
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from autorel.data.pairs import TITLE_FIELDS, Pairs, column_of, is_optional
+from autorel.data.pairs import TITLE_FIELDS, Pairs, column_of, is_optional, read_fields
 from autorel.errors import AutorelError
 from autorel.inference.answers import FAILED
 from autorel.inference.known import Known
@@ -117,8 +116,8 @@ def api_routes(model: ServedModel, schemas: Schemas, max_pairs: int) -> APIRoute
         if len(rows) > max_pairs:
             raise invalid(f"{key} has {len(rows):,} items, and the limit is {max_pairs:,}. Send them in parts.")
 
-    async def answers_to(served: Served, pairs: Pairs, known: Known) -> pa.Table:
-        return await asyncio.wrap_future(model.batcher.submit(served.labeller, pairs, known))
+    async def answers_to(served: Served, pairs: Pairs, known: Known, output: Output | None = None) -> Any:
+        return await asyncio.wrap_future(model.batcher.submit(served.labeller, pairs, known, output))
 
     @router.post("/v1/grade", openapi_extra=schemas.route(GradeRequest, GradeReply, REFUSALS))
     async def grade(request: Request) -> Response:
@@ -130,12 +129,7 @@ def api_routes(model: ServedModel, schemas: Schemas, max_pairs: int) -> APIRoute
         with refusing():
             output.check(served.labeller.cascade)
         known = served.known.plus(_known(body.known, served)) if body.known else served.known
-        answers = await answers_to(served, _pairs(body.pairs, served, "pairs"), known)
-        columns = {name: column.to_pylist() for name, column in output.columns(answers, served.labeller).items()}
-        results = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-        for result in results:
-            if result.get("reason", "") is None:
-                del result["reason"]
+        results = await answers_to(served, _pairs(body.pairs, served, "pairs"), known, output)
         return reply({"results": results, "cascade": served.fingerprint})
 
     async def rerank(request: Request) -> Response:
@@ -186,9 +180,9 @@ def _as_pair(query: str, document: Record, rank_fields: list[str] | None) -> Rec
     return document | title | {"query": query}
 
 
-def _table(
+def _cells(
     records: Sequence[Record], served: Served, roles: Sequence[str], others: Sequence[str], key: str
-) -> tuple[pa.Table, Columns]:
+) -> tuple[dict[str, list[Any]], Columns]:
     """The columns of these roles, under the names that were fitted or else the usual ones, and some ``others``."""
     rows = [{fold(name): cell for name, cell in record.items()} for record in records]
     own = [role for role in vars(served.columns) if rows and has_columns(list(rows[0]), served.columns.needs(role))]
@@ -199,13 +193,18 @@ def _table(
         index = next((index for index, row in enumerate(rows) if name not in row), None)
         if index is not None and name not in optional:
             raise invalid(f"{key}[{index}] has no {name!r}. Add it.")
-        cells[name] = pa.array([joined_text(row.get(name)) for row in rows], pa.string())
-    return pa.table(cells), columns
+        cells[name] = [joined_text(row.get(name)) for row in rows]
+    return cells, columns
+
+
+def _read(cells: dict[str, list[Any]], columns: Columns, fields: Sequence[str]) -> Pairs:
+    queries, titles = (columns.text(cells, role) or [] for role in ("query", "title"))
+    return Pairs(queries, titles, read_fields(cells, columns, fields)).select(fields)
 
 
 def _pairs(records: Sequence[Record], served: Served, key: str) -> Pairs:
-    table, columns = _table(records, served, ["query", "title"], served.columns_read, key)
-    pairs = Pairs.read(table, columns, served.fields)
+    cells, columns = _cells(records, served, ["query", "title"], served.columns_read, key)
+    pairs = _read(cells, columns, served.fields)
     with refusing():  # Here, or it would fail the other requests of its batch.
         served.labeller.check_cells(pairs)
     return pairs
@@ -213,10 +212,10 @@ def _pairs(records: Sequence[Record], served: Served, key: str) -> Pairs:
 
 def _known(records: Sequence[Record], served: Served) -> Known:
     judges = list(filter(is_optional, served.columns_read))
-    table, columns = _table(records, served, ["query", "title", "label"], judges, "known")
-    pairs = Pairs.read(table, columns, [TITLE_FIELDS, *judges])
+    cells, columns = _cells(records, served, ["query", "title", "label"], judges, "known")
+    pairs = _read(cells, columns, [TITLE_FIELDS, *judges])
     scale, fix = served.labeller.cascade.scale, "Correct it, or leave it out."
-    labels = [table[fold(name)].to_pylist() for name in columns.names("label")]
+    labels = [cells[fold(name)] for name in columns.names("label")]
     with refusing():
         ratings = np.column_stack([scale.encode(each, lambda row: f"known[{row}]", fix) for each in labels])
         served.labeller.check_cells(pairs)

@@ -2,9 +2,11 @@
 
 import threading
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import accumulate, chain, groupby, pairwise
+from typing import Any
 
 import pyarrow as pa
 
@@ -13,11 +15,14 @@ from autorel.errors import AutorelError
 from autorel.inference.answers import answer_pairs
 from autorel.inference.known import Known, QueryGrades
 from autorel.inference.labeller import Labeller
+from autorel.inference.outputs import Output
 from autorel.service.metrics import Metrics
 from autorel.tables.text import fold
 
 BATCH_PAIRS = 512
 """A batch takes no further request beyond this size, since all its requests wait for the last pair."""
+GATHER_SECONDS, GATHER_PAIRS = 0.004, 64
+"""How long a batch of fewer pairs than this waits for the clients that have just been answered to ask again."""
 
 
 class Overloaded(AutorelError):
@@ -31,22 +36,25 @@ class Job:
     labeller: Labeller
     pairs: Pairs
     known: dict[str, QueryGrades | None]
-    answers: Future[pa.Table] = field(default_factory=Future)
+    output: Output | None
+    answers: Future[Any] = field(default_factory=Future)
 
 
 class Batcher:
-    """Answers requests in their order of arrival. A lone request never waits for others to join it."""
+    """Answers requests in their order of arrival. A lone client never waits for others to join it."""
 
     def __init__(self, max_waiting: int, metrics: Metrics) -> None:
         self._max_waiting, self._metrics = max_waiting, metrics
         self._jobs: deque[Job] = deque()
         self._changed, self._waiting, self._closed = threading.Condition(), 0, False
+        self._clients = 0
+        """How many requests were in hand when the last batch ended."""
         metrics.waiting.set_function(lambda: self._waiting)
         threading.Thread(target=self._work, name="autorel-batcher", daemon=True).start()
 
-    def submit(self, labeller: Labeller, pairs: Pairs, known: Known) -> Future[pa.Table]:
-        """The future result of `answer_pairs`."""
-        job = Job(labeller, pairs, {query: known.queries.get(query) for query in map(fold, set(pairs.queries))})
+    def submit(self, labeller: Labeller, pairs: Pairs, known: Known, output: Output | None = None) -> Future[Any]:
+        """The future table of `answer_pairs`, or with ``output`` its `Output.rows`."""
+        job = Job(labeller, pairs, {query: known.queries.get(query) for query in map(fold, set(pairs.queries))}, output)
         job.answers.set_running_or_notify_cancel()  # From here on, a caller that gives up cannot cancel it.
         with self._changed:
             if self._waiting and self._waiting + len(pairs) > self._max_waiting:
@@ -70,6 +78,9 @@ class Batcher:
         """The oldest requests, as far as they share a cascade and agree on each query's known grades."""
         with self._changed:
             self._changed.wait_for(lambda: self._jobs or self._closed)
+            self._changed.wait_for(
+                lambda: len(self._jobs) >= self._clients or self._waiting >= GATHER_PAIRS, GATHER_SECONDS
+            )
             batch: list[Job] = []
             known: dict[str, QueryGrades | None] = {}
             size = 0
@@ -91,24 +102,33 @@ class Batcher:
         known = Known({query: grades for job in batch for query, grades in job.known.items() if grades})
         try:
             answers = answer_pairs(batch[0].labeller, pairs, known)
+            shares = list(_shares(answers, batch))
         except Exception as error:
             if len(batch) == 1:
-                self._release(pairs)
+                self._release(batch)
                 batch[0].answers.set_exception(error)
             else:  # One request's fault, such as reaching a paid stage's cap, must not fail the others.
                 for job in batch:
                     self._answer([job])
             return
-        self._release(pairs)
+        self._release(batch)
         self._metrics.count_batch(answers)
-        start = 0
-        for job in batch:
-            job.answers.set_result(answers.slice(start, len(job.pairs)))
-            start += len(job.pairs)
+        for job, share in zip(batch, shares, strict=True):
+            job.answers.set_result(share)
 
-    def _release(self, pairs: Pairs) -> None:
+    def _release(self, batch: list[Job]) -> None:
         with self._changed:
-            self._waiting -= len(pairs)
+            self._waiting -= sum(len(job.pairs) for job in batch)
+            self._clients = len(batch) + len(self._jobs)
+
+
+def _shares(answers: pa.Table, batch: list[Job]) -> Iterator[Any]:
+    """Each request's answers. Neighbours that want the same output get it from one conversion, which is far quicker."""
+    for output, group in groupby(batch, lambda job: job.output):
+        bounds = list(accumulate((len(job.pairs) for job in group), initial=0))
+        own, answers = answers[: bounds[-1]], answers[bounds[-1] :]
+        converted = output.rows(own, batch[0].labeller) if output else own
+        yield from (converted[start:stop] for start, stop in pairwise(bounds))
 
 
 def _joined(parts: list[Pairs]) -> Pairs:

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from autorel.console import LOGGER, say
-from autorel.data.pairs import TITLE_FIELDS
+from autorel.data.pairs import TITLE_FIELDS, Pairs
 from autorel.errors import AutorelError
 from autorel.inference.annotator import Annotator
+from autorel.inference.answers import answer_pairs
 from autorel.inference.known import Known
 from autorel.inference.labeller import Labeller
+from autorel.inference.outputs import Output
 from autorel.service.batcher import Batcher
 from autorel.service.metrics import Metrics
 from autorel.service.spending import ServiceRuntime
@@ -65,6 +67,7 @@ class ServedModel:
         if self._version:
             self._load()
         self.metrics.dollars.set_function(lambda: runtime.spent)
+        _collect_garbage()
         self.batcher = Batcher(max_waiting, self.metrics)
         threading.Thread(target=self._watch, name="autorel-reload", daemon=True).start()
 
@@ -76,6 +79,7 @@ class ServedModel:
     def close(self) -> None:
         self._closed.set()
         self.batcher.close()
+        gc.unfreeze()
 
     def _load(self) -> None:
         if self._annotator is None:
@@ -83,6 +87,7 @@ class ServedModel:
         else:
             self._annotator.reload()
         labeller, state, known = self._annotator.current()
+        Output().rows(answer_pairs(labeller, Pairs([], []), known), labeller)  # No request then waits for an import.
         self.served = Served(labeller.cascade.fingerprint, labeller, state.columns, known)
         self.metrics.cascade.info({"fingerprint": self.served.fingerprint})
         say(f"Serving the cascade {self.served.fingerprint}: {labeller.cascade.description}.")
@@ -104,4 +109,14 @@ class ServedModel:
                     LOGGER.warning(f"The new cascade is not in use: {error}")
                 self.fault = str(error)
             self.metrics.reloads.labels("failed" if self.fault else "loaded").inc()
-            gc.collect()  # The old models are large, and may be part of a reference cycle.
+            _collect_garbage()
+
+
+def _collect_garbage() -> None:
+    """Free replaced models, which may be part of a reference cycle, and keep what is left out of later collections.
+
+    Going through the loaded libraries' objects would stall all requests for some 70 ms, every few seconds.
+    """
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()

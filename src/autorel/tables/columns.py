@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 
@@ -9,6 +10,8 @@ from autorel.errors import AutorelError
 from autorel.tables.cells import to_values
 from autorel.tables.text import as_text, clean, fold, joined_text
 
+Cells = pa.Table | dict[str, list[Any]]
+"""A table, or lists of values under their columns' folded names, which are much quicker to make for a few rows."""
 Needs = Sequence[Mapping[str, str]]
 """The columns that a table must have, one an entry. An entry maps each accepted name to the setting that changes it.
 
@@ -64,12 +67,12 @@ class Columns:
         roles = [role for role in vars(self) if role in keep or has_columns(table.column_names, self.needs(role))]
         return Columns(**{role: getattr(self, role) for role in roles})
 
-    def text(self, table: pa.Table, role: str) -> list[str] | None:
+    def text(self, table: Cells, role: str) -> list[str] | None:
         """The cleaned text of a role in each row, or None if the table lacks its column."""
-        parts = [find_column(table, name) for name in self.names(role)]
-        if any(part is None for part in parts):
+        parts = [part for name in self.names(role) if (part := values_of(table, name)) is not None]
+        if len(parts) < len(self.names(role)):
             return None
-        return [clean(" ".join(map(joined_text, row))) for row in zip(*map(to_values, parts), strict=True)]
+        return [clean(" ".join(map(joined_text, row))) for row in zip(*parts, strict=True)]
 
     def pairs(self, table: pa.Table) -> tuple[list[str], list[str]]:
         """Each row's query and title, as the models see them."""
@@ -83,6 +86,14 @@ def find_column(table: pa.Table, name: str) -> pa.ChunkedArray | None:
     if len(found) > 1:
         raise AutorelError(f"{len(found)} columns are called {name!r}. Rename all but one.")
     return table.column(found[0]) if found else None
+
+
+def values_of(table: Cells, name: str) -> list[Any] | None:
+    """The values of `find_column`."""
+    if isinstance(table, dict):
+        return table.get(fold(name))
+    column = find_column(table, name)
+    return None if column is None else to_values(column)
 
 
 def has_columns(header: Sequence[object], needs: Needs) -> bool:
