@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import count
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from autorel.console import say
 from autorel.errors import AutorelError
+from autorel.settings.values import user_path
 from autorel.store.workdir import refuse_workdir_file
 from autorel.tables.files import File, refuse_overwrite
 from autorel.tables.writing import check_writable, write_table
@@ -40,7 +40,7 @@ class OutputFolder:
     """Checks on creation that every file can be written, so that no work is done in vain."""
 
     def __init__(self, output: str, inputs: Sequence[File]) -> None:
-        self.path, self._inputs = Path(output).expanduser(), inputs
+        self.path, self._inputs = user_path(output), inputs
         if "://" in output or self.path.is_file():
             raise AutorelError(f"output={output} must be a folder on this machine, as in output=ndcg.")
         for name in (PAGE, METRICS, CAUSES, SUMMARY, QUERIES, IRRELEVANT, UNJUDGED):

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from threading import Event
 from typing import Any, NoReturn
 
@@ -19,6 +18,7 @@ from autorel.service.details import Details
 from autorel.service.file_queue import file_queue, written_queue
 from autorel.service.spending import ServiceRuntime
 from autorel.settings.serve import ServeSettings
+from autorel.settings.values import user_path
 from autorel.signals import stopping_on_signals
 from autorel.tables.text import fold
 
@@ -80,7 +80,7 @@ def running(settings: ServeSettings) -> Iterator[tuple[str, Event]]:
 
 def _rubric(settings: ServeSettings) -> str | None:
     try:
-        return Path(settings.rubric).expanduser().read_text("utf-8-sig") if settings.rubric else None
+        return user_path(settings.rubric).read_text("utf-8-sig") if settings.rubric else None
     except (OSError, UnicodeError) as error:
         raise AutorelError(f"Cannot read rubric={settings.rubric}: {error}. Name a UTF-8 text file.") from error
 

@@ -19,6 +19,7 @@ import fsspec
 import pyarrow as pa
 
 from autorel.errors import AutorelError
+from autorel.settings.values import user_path
 from autorel.tables.frames import as_arrow
 
 FORMATS = {
@@ -49,8 +50,7 @@ class File:
     @classmethod
     def at(cls, name: str) -> "File":
         if "://" not in name:
-            # Path.expanduser would fail on a name such as ~draft.csv.
-            path = Path(os.path.expanduser(name)).absolute().as_posix()  # noqa: PTH111
+            path = user_path(name).absolute().as_posix()
             return cls(fsspec.filesystem("file"), path, name)
         try:
             system, path = _arrow_place(name) if name.startswith(ARROW_SCHEMES) else fsspec.url_to_fs(name)

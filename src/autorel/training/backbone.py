@@ -1,7 +1,6 @@
 """Loading a pretrained model and its tokenizer for fine-tuning on grades."""
 
 import warnings
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreT
 from autorel.errors import AutorelError, require
 from autorel.models import pretrained as models
 from autorel.models.pretrained import count_parameters, fetching, has_bf16, import_peft, is_decoder, require_memory
+from autorel.settings.values import user_path
 from autorel.training.recipe import Recipe
 
 PROMPT = ("Query:\n", "\nProduct:\n", "\nRelevance:")
@@ -25,7 +25,7 @@ DROPOUTS = {
 
 def source_of(recipe: Recipe) -> str:
     """The model's Hub name or folder. A folder is made absolute, because a saved adapter stores this path."""
-    folder = Path(recipe.model).expanduser()
+    folder = user_path(recipe.model)
     return str(folder.resolve()) if folder.is_dir() else recipe.model
 
 
@@ -132,9 +132,10 @@ def load_model(recipe: Recipe, grades: list[str], pad: int, device: torch.device
     model.num_labels = len(grades)
     model.config.update({"id2label": dict(enumerate(grades)), "problem_type": "single_label_classification"})
     model.config.label2id = {name: index for index, name in enumerate(grades)}
-    if recipe.gradient_checkpointing:
+    if recipe.gradient_checkpointing or (device.type == "cpu" and model.supports_gradient_checkpointing):
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # transformers 5.17 has no other way.
             model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        recompute_activations(model, recipe.gradient_checkpointing)
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):  # Validation would leave 4-bit weights untrainable.
             module.support_avx512bf16_for_cpu = False
@@ -148,6 +149,13 @@ def load_model(recipe: Recipe, grades: list[str], pad: int, device: torch.device
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
     return model.train()  # from_pretrained leaves dropout off, and Lightning would not turn it on.
+
+
+def recompute_activations(model: Any, wanted: bool) -> None:
+    """Switch gradient checkpointing, in the layers that `load_model` prepared for it. The gradients stay the same."""
+    for module in model.modules():
+        if hasattr(module, "_gradient_checkpointing_func"):
+            module.gradient_checkpointing = wanted
 
 
 def _unused_parts(model: Any) -> list[torch.nn.Module]:

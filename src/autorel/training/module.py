@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy
 from torchmetrics import MeanMetric, MetricCollection
 from torchmetrics.classification import MulticlassAccuracy, MulticlassCohenKappa, MulticlassF1Score
 
-from autorel.training.backbone import output_layer
+from autorel.training.backbone import output_layer, recompute_activations
 from autorel.training.cuda_graphs import GraphedModel, can_record
 from autorel.training.plan import TrainingPlan
 
@@ -51,6 +51,8 @@ class StageModule(lightning.LightningModule):
         # Seed dropout from the step, so that a resumed run ends with the same weights as an uninterrupted one.
         generator = torch.cuda.default_generators[self.device.index] if self.on_gpu else torch.default_generator
         generator.manual_seed(hash((self.seed, index, self.global_rank)) % 2**63)
+        if not self.on_gpu:
+            recompute_activations(self.model, self.recipe.gradient_checkpointing or batch["long"])
         logits = recorded() if recorded else self.model(**batch["inputs"]).logits
         loss = _loss(logits.float(), batch["targets"], batch["noisy"])
         self.log("train/loss", loss, batch_size=len(batch["targets"]))

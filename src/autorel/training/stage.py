@@ -1,6 +1,7 @@
 """Fine-tuning one stage, from labelled rows to a folder that is ready to install."""
 
 import csv
+import gc
 import shutil
 import time
 from dataclasses import asdict, dataclass, field
@@ -114,6 +115,7 @@ def train_stage(
         else:
             torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
             run(prepared, on_metrics)
+            gc.collect()  # Lightning's objects refer to each other, and would keep the model and its optimiser.
     seconds = time.perf_counter() - began
     if node:
         return None

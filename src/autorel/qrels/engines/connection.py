@@ -4,7 +4,6 @@ import re
 import ssl
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 from urllib.request import getproxies, proxy_bypass
 
@@ -15,6 +14,7 @@ from autorel.console import duration, say
 from autorel.errors import AutorelError
 from autorel.qrels.engines.credentials import HEADER_NAME, Credentials
 from autorel.retries import LONGEST_PAUSE, LOOPBACK, Retries, is_passing, retry_after
+from autorel.settings.values import user_path
 
 MAX_REPLY_BYTES = 500_000_000
 ERROR_PATH = "error.errors.failed_shards.root_cause.reason.caused_by.reason.detail.msg.message"
@@ -170,6 +170,6 @@ def _trusted(ca_file: str | None) -> ssl.SSLContext:
     if ca_file is None:
         return httpx.create_ssl_context()
     try:
-        return ssl.create_default_context(cafile=Path(ca_file).expanduser())
+        return ssl.create_default_context(cafile=user_path(ca_file))
     except OSError as error:
         raise AutorelError(f"ca_file={ca_file} is not a PEM file of certificates: {error}") from error
