@@ -20,6 +20,7 @@ from autorel.models.pretrained import import_peft
 from autorel.pipeline.stage_spec import StageSpec
 from autorel.training import backbone
 from autorel.training.batches import epoch_batches
+from autorel.training.dropout import WideDropout
 
 ROOT = Path(__file__).parent.parent
 DATA = ("data=demo", "data.queries=100")
@@ -240,3 +241,11 @@ def test_an_epoch_holds_every_row_once_with_little_padding():
     batches = epoch_batches(lengths, 32, np.random.default_rng(1))
     assert sorted(np.concatenate(batches)) == list(range(5003))
     assert sum(lengths[rows].max() * len(rows) for rows in batches) < 1.07 * lengths.sum()
+
+
+def test_wide_dropout_drops_its_share_and_keeps_the_mean():
+    torch.manual_seed(0)
+    dropped = WideDropout(0.1)(torch.ones(1001, 333))
+    for phase in range(4):
+        assert (dropped.flatten()[phase::4] == 0).float().mean().item() == pytest.approx(0.1, abs=0.005)
+    assert dropped.mean().item() == pytest.approx(1, abs=0.005)

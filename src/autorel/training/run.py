@@ -30,6 +30,7 @@ from autorel.signals import Stopped, set_handler
 from autorel.store import documents
 from autorel.training.backbone import load_model, uses_bf16
 from autorel.training.batches import Examples, PairDataModule
+from autorel.training.dropout import widen_dropout
 from autorel.training.module import StageModule
 from autorel.training.plan import Outcome, TrainingPlan
 
@@ -126,11 +127,13 @@ def run(folder: Path, on_metrics: MetricsCallback | None = None) -> None:
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
     if not plan.distributed:  # Lightning has read a rank from a cluster's variables, and only rank 0 writes files.
-        rank_zero_only.rank = 0  # type: ignore[attr-defined]  # Lightning sets it at run time.
+        rank_zero_only.rank = 0
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK'] if plan.distributed else 0}" if plan.gpu else "cpu")
     torch.manual_seed(plan.seed)
     model = load_model(plan.recipe, plan.grades, plan.pad, device)
     skip_unread_tokens(model)
+    if not plan.gpu:
+        widen_dropout(model)
     train, validation = (Examples.load(folder / part) for part in ("train", "validation"))
     data = PairDataModule(train, validation, model.config, plan.recipe.batch_size, plan.steps, plan.seed)
 
