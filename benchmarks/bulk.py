@@ -19,6 +19,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pairs import Pairs
@@ -113,11 +114,17 @@ def kills(arguments, folder, rows):
 
 
 def ray(arguments, folder, rows):
-    chunks = f"chunk_rows={rows // 16}"
-    local, _ = timed(command(arguments, folder, folder / "local.csv", chunks))
-    spread, _ = timed(command(arguments, folder, folder / "ray.csv", chunks, "engine=ray"))
-    same = filecmp.cmp(folder / "local.csv", folder / "ray.csv", shallow=False)
-    say(f"{rows:,} rows: {local:.1f} s locally, {spread:.1f} s on Ray; the same bytes: {same}")
+    """A job of a tenth of the rows, in chunks of the same size, tells start-up from the time for each row."""
+    table, sizes, seconds = pq.read_table(folder / "in.parquet"), (rows // 10, rows), {"local": [], "ray": []}
+    for size in sizes:
+        pq.write_table(table.slice(0, size), folder / "in.parquet")
+        for engine, times in seconds.items():
+            keys = [f"chunk_rows={rows // 20}", f"engine={engine}"]
+            times.append(timed(command(arguments, folder, folder / f"{engine}.csv", *keys))[0])
+    lines = {engine: np.polyfit(sizes, times, 1) for engine, times in seconds.items()}
+    figures = [[engine, seconds[engine][1], start, 1e6 * slope] for engine, (slope, start) in lines.items()]
+    say(format_table(["engine", f"seconds for {rows:,} rows", "start-up", "seconds a million rows"], figures))
+    say(f"The same bytes: {filecmp.cmp(folder / 'local.csv', folder / 'ray.csv', shallow=False)}")
 
 
 if __name__ == "__main__":

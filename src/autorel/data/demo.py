@@ -19,10 +19,15 @@ EXTRAS = ("classic", "compact", "deluxe", "lightweight", "new season", "premium"
 ACCESSORIES = ("cover", "cleaning kit", "storage bag", "spare parts")
 PAIRS_PER_QUERY = 6
 RATER_SLIPS = 0.05
+UNSAID_COLOUR = {"right": 0.2, "wrong": 0.6}
+"""The share of vague titles that leave out the colour. Such a title is then as likely to have one grade as the next."""
 
 
-def generate(queries: int) -> pa.Table:
-    """Pairs for this many different queries, with some labels off by one grade, as raters' are."""
+def generate(queries: int, vague: bool = False) -> pa.Table:
+    """Pairs for this many different queries, with some labels off by one grade, as raters' are.
+
+    With ``vague``, some titles do not settle their grade, as in a real shop.
+    """
     rng = random.Random(0)
     searches = [
         (f"{brand.lower()} {shade} {word}", brand, colour, department, kind)
@@ -39,6 +44,9 @@ def generate(queries: int) -> pa.Table:
         for _ in range(PAIRS_PER_QUERY):
             grade = rng.choices(range(5), weights=(24, 14, 16, 18, 28))[0]
             title = _title(rng, grade, brand, colour, department, kind)
+            without_colour, shade = title.split(", ")
+            if vague and rng.random() < UNSAID_COLOUR["right" if shade in colour else "wrong"]:
+                title = without_colour
             if rng.random() < RATER_SLIPS:
                 grade = min(4, max(0, grade + rng.choice((-1, 1))))
             rows.append((f"q{number}", query, f"p{len(rows)}", title, GRADES[grade]))

@@ -115,7 +115,7 @@ def _read_source(data: DataSpec, project: Project, fields: Sequence[str]) -> Lab
     grades: tuple[str, ...] | None = None
     source, folder, lookups = data.name, data.path and str(data.path), project.lookups(always=True)
     if data.name == "demo":
-        table, grades = generate(data.queries), GRADES
+        table, grades = generate(data.queries, data.vague), GRADES
     elif data.name == "esci":
         table, grades = read_esci(folder or None, data.locale), ESCI
     elif data.name == "wands":

@@ -17,6 +17,7 @@ class DataSpec:
     path: str | list[str] | None = None
     locale: str | None = "us"
     queries: Count = 1500
+    vague: bool = False
 
 
 class ProjectState(Document):

@@ -116,6 +116,7 @@ def train_stage(
             torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
             run(prepared, on_metrics)
             gc.collect()  # Lightning's objects refer to each other, and would keep the model and its optimiser.
+            pa.system_memory_pool().release_unused()  # That is malloc's, which torch uses too.
     seconds = time.perf_counter() - began
     if node:
         return None
