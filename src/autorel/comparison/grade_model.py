@@ -7,7 +7,6 @@ is normal. This removes most of a model's bias before its forecasts are used as 
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import minimize
 
 EFFECTS = np.linspace(-2.4, 2.4, 7)
 """The values that a query's effect can take, in standard deviations."""
@@ -94,6 +93,8 @@ def forecast_grades(
     def loss(coefficients: np.ndarray) -> tuple[float, np.ndarray]:
         (evidence, parts), shift = gradients(coefficients), coefficients - start
         return penalty @ shift**2 / 2 - evidence, penalty * shift - parts.sum(1)
+
+    from scipy.optimize import minimize  # Slow to import, and only an audit needs it.
 
     fitted = minimize(loss, start, jac=True, method="L-BFGS-B", options={"ftol": 1e-5}).x
     scores = by_query(gradients(fitted)[1])

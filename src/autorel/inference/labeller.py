@@ -19,12 +19,11 @@ from autorel.errors import AutorelError
 from autorel.inference.cache import Cache
 from autorel.inference.known import NO_GRADES, Known
 from autorel.routing.balance import Balance
-from autorel.routing.early_exit import WHOLE, ExitRule
+from autorel.routing.early_exit import WHOLE
 from autorel.routing.known import Evidence, KnownModel
 from autorel.routing.known_fit import fit_known_model
 from autorel.routing.policy import Routing
 from autorel.routing.router import STOP
-from autorel.scoring.exits import ExitBackend
 from autorel.scoring.scorer import UNREADABLE, Scorer
 from autorel.stages.column import ColumnStage
 from autorel.stages.heldout import SERVED, fold_scores
@@ -151,10 +150,7 @@ class Labeller:
                 if self.scorers and not kind.has_room(stored, runtime):  # Then the stages take turns.
                     self.scorers.clear()
                     gc.collect()
-                self.scorers[stage] = scorer = kind.open(stored, runtime)
-                if (exits := self.cascade.early_exits) and isinstance(scorer, ExitBackend):
-                    scorer.rule = ExitRule.serving(self.cascade.routing.combiner, stage, exits.margin)
-                    scorer.marks_whole = True
+                self.scorers[stage] = kind.open_in(self.cascade, stage, stored, runtime)
                 if self._ledgers:
                     self.scorers[stage].record_spending(self._ledgers / f"spent-{stage}")
             return self.scorers[stage]

@@ -23,11 +23,13 @@ from autorel.data.splits import CALIBRATION, TRAIN
 from autorel.errors import AutorelError, require
 from autorel.models.encoding import PairEncoder
 from autorel.models.memory import free_memory
+from autorel.routing.early_exit import ExitRule
 from autorel.scoring.exits import ExitBackend, part_path
 from autorel.stages.finetuned import FineTunedStage
 from autorel.stages.kind import StageKind, StageRequest, digest, kind_of
 from autorel.stages.runtime import Runtime
 from autorel.store import documents
+from autorel.store.cascades import Cascade
 from autorel.store.stages import Serving, Stage, StageInfo, digest_files, digest_folder
 from autorel.tables.text import query_hashes
 from autorel.tables.writing import write_table
@@ -222,6 +224,12 @@ class EarlyExitStage(StageKind):
         from autorel.scoring.cpu_exits import OnnxExitBackend
 
         return OnnxExitBackend(stage.engine_folder("onnx"), len(self.depths), encoder, grades, runtime.workers)
+
+    def open_in(self, cascade: Cascade, index: int, stage: Stage, runtime: Runtime) -> ExitBackend:
+        scorer = self.open(stage, runtime)
+        if exits := cascade.early_exits:
+            scorer.rule, scorer.marks_whole = ExitRule.serving(cascade.routing.combiner, index, exits.margin), True
+        return scorer
 
     def unseen_pairs(self, stage: Stage, labelled: Labelled) -> Pairs:
         """Real pairs without labels, whose queries shaped neither it nor its teacher, and are not test queries."""

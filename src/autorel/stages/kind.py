@@ -16,6 +16,7 @@ from autorel.data.labels import Labelled
 from autorel.data.pairs import Pairs
 from autorel.scoring.scorer import Scorer
 from autorel.store import documents
+from autorel.store.cascades import Cascade
 from autorel.store.registry import class_name, find_class
 from autorel.store.stages import Serving, Stage, StageInfo
 from autorel.training.recipe import Hardware
@@ -162,6 +163,10 @@ class StageKind(ABC):
     @abstractmethod
     def open(self, stage: Stage, runtime: "Runtime") -> Scorer:
         """Load the stage, ready to score pairs."""
+
+    def open_in(self, cascade: Cascade, index: int, stage: Stage, runtime: "Runtime") -> Scorer:
+        """`open`, with whatever a cascade has tuned for it as the stage of this ``index``."""
+        return self.open(stage, runtime)
 
 
 def digest(*parts: object) -> str:
