@@ -16,6 +16,7 @@ from autorel.models.encoding import PairEncoder
 from autorel.models.graphs import float_graph
 from autorel.models.graphs.builder import save_graph
 from autorel.models.pretrained import load_saved
+from autorel.models.sharing import shared_inputs
 from autorel.pipeline.stage_spec import StageSpec
 from autorel.scoring import export
 from autorel.scoring.backend import plan_batches
@@ -52,6 +53,31 @@ def test_encoding_equals_the_plain_tokenizer_and_keeps_control_tokens_out(tiny, 
     controls = [id for id in tokenizer.all_special_ids if id != tokenizer.unk_token_id]
     hostile = encoder.encode(["a [SEP] </s>"], ["[CLS] <s> b </s> [SEP] <pad> [PAD]"]).ids
     assert np.isin(hostile, controls).sum() == np.isin(encoder.encode(["a"], ["b"]).ids, controls).sum()
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_a_long_title_keeps_the_tokens_that_the_plain_tokenizer_keeps(tiny, tmp_path, architecture):
+    encoder, tokenizer = saved(tiny[architecture], tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    titles = [" ".join(PAIRS[1][:count]) for count in range(5, 60, 3)] + ["lightweight " * 300 + "sofa", "sofa," * 400]
+    queries = PAIRS[0][: len(titles)]
+    batch = encoder.encode(queries, titles).batch(np.arange(len(titles)), tokenizer.pad_token_id)
+    plain = tokenizer(queries, titles, padding=True, truncation="only_second", max_length=128)
+    assert batch.ids.tolist() == plain["input_ids"]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma"])
+def test_a_decoder_computes_a_querys_tokens_once_and_answers_as_plain_transformers(tiny, tmp_path, architecture):
+    encoder = saved(tiny[architecture], tmp_path / "model")
+    queries, titles = [*PAIRS[0], *["red sofa"] * 3], [*PAIRS[1], "sofa", "sofa cover", "sofa " * 200]
+    save_graph(float_graph(load_saved(tmp_path / "model", 4, torch.float32, CPU), encoder), tmp_path / GRAPH)
+    reference = TorchBackend(tmp_path / "model", encoder, 4, "float32", [CPU]).score(Pairs(queries, titles))
+    np.testing.assert_allclose(OnnxBackend(tmp_path, encoder, 4).score(Pairs(queries, titles)), reference, atol=1e-5)
+
+    tokens = encoder.encode(["red sofa"] * 2, ["couch", "kettle"])
+    first, second = np.split(tokens.ids, tokens.starts[1:])
+    common = next(place for place in range(len(first)) if first[place] != second[place])
+    assert common > len(encoder.prefix) + len(encoder.middle)
+    assert len(shared_inputs(tokens, np.arange(2))["ids"]) == len(tokens.ids) - common
 
 
 def test_a_long_pair_loses_its_title_first(tiny, tmp_path):

@@ -14,6 +14,8 @@ from autorel.store.documents import damaged
 
 MAX_CHARACTERS_PER_TOKEN = 50
 """Text is cut to this many characters for each token of room, which bounds the time that tokenising takes."""
+USUAL_CHARACTERS_PER_TOKEN = 6
+"""Few texts have more, so the words within this many characters for each token of room nearly always fill it."""
 SLAB = 8192
 MAX_UNKNOWN_SHARE = 0.5
 """A text is unreadable when this share of its letters and digits, or more, becomes the unknown token."""
@@ -131,7 +133,7 @@ class PairEncoder:
     def _tokenise(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
         """The ids of all texts, end to end, and how many each text has."""
         fields = [field for text in texts for field in text.split(BOUNDARY)]
-        pieces = [encoding.ids for encoding in self.tokenizer.encode_batch_fast(fields, add_special_tokens=False)]
+        pieces = self._first_ids(fields)
         sizes = np.fromiter(map(len, pieces), np.int64, len(pieces))
         ids = np.fromiter(chain.from_iterable(pieces), np.int32, sizes.sum())
         ids[np.isin(ids, self._controls, kind="sort")] = self._ordinary_token
@@ -141,6 +143,20 @@ class PairEncoder:
         ends, width = np.delete(np.cumsum(sizes), np.cumsum(counts) - 1), len(self._boundary)
         ids = np.insert(ids, np.repeat(ends, width), np.tile(self._boundary, len(ends)))
         return ids, np.add.reduceat(sizes, _starts(counts)) + (counts - 1) * width
+
+    def _first_ids(self, texts: list[str]) -> list[list[int]]:
+        """Each text's ids, or more of its first ones than a pair has room for. That spares most of a long text."""
+
+        def ids_of(texts: list[str]) -> list[list[int]]:
+            return [encoding.ids for encoding in self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+
+        limit = USUAL_CHARACTERS_PER_TOKEN * self.max_length
+        starts = [text if len(text) <= limit else text[:limit].rpartition(" ")[0] for text in texts]
+        pieces = ids_of(starts)
+        again = [row for row, text in enumerate(texts) if len(text) > limit and len(pieces[row]) < self.max_length]
+        for row, ids in zip(again, ids_of([texts[row] for row in again]) if again else [], strict=True):
+            pieces[row] = ids
+        return pieces
 
     def _truncated(self, query_size: np.ndarray, title_size: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """How many tokens each query and title keeps. The title is cut first, but not below a quarter of the room."""
