@@ -124,11 +124,20 @@ def test_a_pair_without_text_gets_a_reason_and_the_others_their_grades(serve, fi
     assert second["grade"] in GRADES and "reason" not in second
 
 
+def test_a_lone_client_never_waits_for_others(serve, fitted, monkeypatch):
+    monkeypatch.setattr(batcher, "GATHER_SECONDS", 3600)
+    client = serve(fitted)
+    for record in records(demo_rows(1)):
+        assert len(graded(client, [record])["results"]) == 1
+
+
 def test_waiting_requests_share_a_batch_but_never_their_known_grades(serve, informed, gate):
     rows, client = demo_rows(8), serve(informed)
     parts = [part for _, part in rows.groupby("query")]
     bodies = [{"pairs": records(part)} for part in parts]
     bodies[1]["known"] = records(parts[1][:2], "label")
+    bodies[4]["probabilities"] = bodies[5]["probabilities"] = True
+    bodies[6]["min_confidence"] = 0.7
     bodies.append({"pairs": records(parts[1])})
     with ThreadPoolExecutor(len(bodies)) as pool:
         replies, sent = [], 0

@@ -236,6 +236,23 @@ def test_a_model_that_cannot_be_fetched_says_what_to_do(refusal):
     assert "hf auth login" in refusal("train", *DATA, "stage=gemma2b")
 
 
+@pytest.mark.parametrize(("stage", "model"), [("minilm", "bert"), ("smollm", "llama")])
+def test_recomputing_long_batches_changes_no_weight(autorel, tiny, monkeypatch, stage, model):
+    keys = (*DATA, *EXACT, f"stage={stage}", f"stage.model={tiny[model]}", "stage.epochs=1")
+    checkpoint, calls = torch.utils.checkpoint.checkpoint, []
+
+    def counted(*arguments, **options):
+        calls.append(None)
+        return checkpoint(*arguments, **options)
+
+    monkeypatch.setattr("transformers.modeling_utils.checkpoint", counted)
+    for workdir, length in (("none", 100), ("some", 1)):
+        monkeypatch.setattr("autorel.training.batches.LONG_BATCH", length)
+        autorel("train", *keys, f"workdir={workdir}")
+        assert bool(calls) == (workdir == "some")
+    assert_same_weights(weights("none", stage), weights("some", stage), 0)
+
+
 def test_an_epoch_holds_every_row_once_with_little_padding():
     lengths = np.random.default_rng(0).integers(10, 100, 5003)
     batches = epoch_batches(lengths, 32, np.random.default_rng(1))
