@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 PEER := torch==2.9.1 'datasets>=4' psutil fastapi httptools uvicorn uvloop
 

@@ -1,17 +1,22 @@
 """These run wherever there is a CUDA device."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
+from test_early_exit import PAIRS, default_fit, work  # noqa: F401
+from test_prompted import DEFAULT, QUERIES, SCALE, TITLES, by_plain_transformers, save_chat_model
 from test_training import DATA, assert_same_weights, plain_probabilities, weights
 
 from autorel import Annotator
 from autorel.data.pairs import Pairs
 from autorel.data.scores import stage_probabilities
+from autorel.routing.logistic import softmax
+from autorel.scoring.prompted.local import LocalPromptScorer
 from autorel.stages.runtime import Runtime
 from autorel.store.workdir import Workdir
 
@@ -65,6 +70,24 @@ def test_a_cascade_from_a_cpu_is_rechecked_and_answers_alike(workdir, capsys):
     assert "Rechecking it on torch" in capsys.readouterr().out
     assert np.mean(answers["grade"].to_numpy() == reported["grade"].to_numpy()) > 0.9
     assert json.loads((workdir / "stages/minilm/engines/torch/serving.json").read_text())["agreement"] > 0.9
+
+
+def test_early_exits_give_the_outputs_that_they_give_on_a_cpu(autorel, work):  # noqa: F811
+    stage = Workdir(work).stage("minilm_early")
+    on_cpu, on_gpu = (softmax(Runtime(device).open(stage).outputs(PAIRS)[..., :-1]) for device in ("cpu", "gpu"))
+    assert np.abs(on_gpu - on_cpu).mean((1, 2)).max() < 0.01
+    autorel("fit", f"workdir={work}", "device=gpu")
+    assert Workdir(work).cascade().early_exits
+    reported = pq.read_table(work / "report/predictions.parquet")
+    answers = Annotator.load(work, device="gpu").annotate(reported["query"], reported["title"])
+    assert np.mean(answers["grade"].to_numpy() == reported["grade"].to_numpy()) > 0.99
+
+
+def test_a_local_judge_answers_as_plain_transformers_would(tmp_path):
+    recipe = replace(DEFAULT, model=save_chat_model(tmp_path / "judge"))
+    prompt, pairs = recipe.prompt(SCALE), Pairs(QUERIES[::2], TITLES[::2])
+    expected = [by_plain_transformers(recipe.model, prompt, *pair) for pair in pairs]
+    np.testing.assert_allclose(LocalPromptScorer(recipe, prompt, on_gpu=True).score(pairs), expected, atol=0.03)
 
 
 def test_batches_shrink_when_the_card_is_full(workdir):

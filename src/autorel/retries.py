@@ -5,14 +5,11 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from typing import TypeVar
 
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_random_exponential
 
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 BACKOFF_SECONDS, LONGEST_BACKOFF, LONGEST_PAUSE = 0.5, 30, 600
-
-T = TypeVar("T")
 
 
 class Stopped(Exception):
@@ -26,7 +23,7 @@ class Retries:
         self.retries, self.passing, self.stop = retries, passing, threading.Event()
         self._lock, self._resume = threading.Lock(), 0.0
 
-    def call(self, attempt: Callable[[], T]) -> T:
+    def call[T](self, attempt: Callable[[], T]) -> T:
         """Call until no ``passing`` error is raised, with a growing, random wait between tries."""
         retrying = Retrying(
             retry=retry_if_exception_type(self.passing),

@@ -6,7 +6,6 @@ one, so that a new table is converted like the one that it was tuned on.
 
 import re
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import msgspec
 import numpy as np
@@ -18,7 +17,7 @@ from autorel.tables.cells import texts, to_numbers
 
 QUANTILES = 21
 NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
-Cells: TypeAlias = pa.Array | pa.ChunkedArray
+type Cells = pa.Array | pa.ChunkedArray
 
 
 class GradeConversion(msgspec.Struct, tag="grade"):

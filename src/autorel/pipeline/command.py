@@ -4,7 +4,7 @@ import html
 import inspect
 from collections.abc import Callable, Mapping
 from functools import wraps
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -13,10 +13,6 @@ from autorel.settings.base import Settings
 
 if TYPE_CHECKING:
     import pyarrow as pa
-
-P = ParamSpec("P")
-S = TypeVar("S", bound=Settings)
-R = TypeVar("R")
 
 
 class Result(dict[str, Any]):
@@ -53,7 +49,7 @@ class Result(dict[str, Any]):
         return f'<iframe sandbox srcdoc="{html.escape(self._page)}" style="width:100%;height:40rem;border:0"></iframe>'
 
 
-def command(settings_class: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P, R]]:
+def command[**P, S: Settings, R](settings_class: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P, R]]:
     """Let a function of one settings struct be called with that struct's fields, which are checked first."""
     struct: Any = settings_class
     signature = inspect.signature(struct)

@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -31,8 +31,6 @@ DATA_FIELDS = ("data", "queries", "products", "columns", "grades", "ignore", "en
 ROUTING_FIELDS = (*DATA_FIELDS, "stages", "costs", "target", "presets")
 GOALS = ("accuracy", "max_drop", "cost")
 
-S = TypeVar("S", bound=TableSettings, covariant=True)
-
 
 def absolute(path: Any) -> Any:
     """The absolute form of a path, or of each in a list. None if there is a data frame among them."""
@@ -47,7 +45,7 @@ def as_list(paths: str | list[str] | None) -> list[str]:
     return [paths] if isinstance(paths, str) else paths or []
 
 
-class Project(Generic[S]):
+class Project[S: TableSettings]:
     """``home`` is read from, and ``out`` is written to. They differ only in a sweep's trial.
 
     ``labels`` are the labelled files or data frames that this command was given, if any.

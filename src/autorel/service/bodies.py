@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from starlette.exceptions import HTTPException
@@ -11,7 +11,6 @@ from starlette.responses import Response
 
 from autorel.errors import AutorelError
 
-T = TypeVar("T")
 REFERENCE = "#/components/schemas/{name}"
 
 
@@ -34,7 +33,7 @@ def refusing() -> Iterator[None]:
         raise invalid(str(error)) from error
 
 
-async def read_body(request: Request, kind: type[T]) -> T:
+async def read_body[T](request: Request, kind: type[T]) -> T:
     """Decode a request's body. One that is too large is refused before it is all read."""
     limit, body = request.app.state.max_bytes, bytearray()
     too_large = HTTPException(413, f"The body is over {limit:,} bytes. Send fewer pairs, or raise max_bytes=.")

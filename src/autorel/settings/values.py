@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import msgspec
 
 from autorel.errors import AutorelError, suggest
 
-T = TypeVar("T")
 ITEM = re.compile(r"""\s*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^,]*?))\s*(?:,|\Z)""", re.DOTALL)
 """One item of a list, up to its comma: in double quotes, in single quotes, or bare."""
 
@@ -88,7 +87,7 @@ def checked(key: str, value: Any, kind: Any) -> Any:
     raise AutorelError(f"{key}{inner or '=' + as_typed(value)[:100]} is not valid: {cause}.")
 
 
-def checked_struct(section: str, values: Mapping[str, Any], kind: type[T]) -> T:
+def checked_struct[T](section: str, values: Mapping[str, Any], kind: type[T]) -> T:
     """A dataclass from a preset's values."""
     types = {field.name: field.type for field in fields(kind)}  # type: ignore[arg-type]
     if key := next((key for key in values if key not in types), None):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -24,8 +24,6 @@ MIGRATIONS: dict[tuple[int, str], Callable[[dict[str, Any]], dict[str, Any]]] = 
 
 Format 2 only adds fields, and their defaults are the behaviour of format 1.
 """
-
-T = TypeVar("T")
 
 
 class Document(msgspec.Struct, kw_only=True):
@@ -50,7 +48,7 @@ def _not_finite(value: Any, where: str) -> str | None:
     return where if isinstance(value, float) and not math.isfinite(value) else None
 
 
-def load(kind: type[T], path: Path) -> T:
+def load[T](kind: type[T], path: Path) -> T:
     """Read a document. One of an older format is upgraded in memory, and its file is left as it is."""
     content = path.read_bytes()
     try:
@@ -71,7 +69,7 @@ def load_table(path: Path) -> pa.Table:
         raise damaged(path, error) from error
 
 
-def table_metadata(kind: type[T], table: pa.Table, path: Path) -> T:
+def table_metadata[T](kind: type[T], table: pa.Table, path: Path) -> T:
     """The JSON that autorel stored in the schema of the table at ``path``."""
     try:
         return msgspec.json.decode((table.schema.metadata or {}).get(b"autorel", b""), type=kind)

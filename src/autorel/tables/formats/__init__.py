@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import pyarrow as pa
 
@@ -78,10 +78,8 @@ BY_DEFAULT = {"runs": TREC_RUN, "labels": TREC_QRELS, "queries": QUERY_LINES}
 """The format of a file that has no table's extension and is not recognised."""
 KNOWN_JSON = ", ".join(each.name for each in FORMATS if isinstance(each, JsonFormat))
 
-F = TypeVar("F", bound=Format)
 
-
-def recognise(kind: type[F], content: str, start: Any) -> F | None:
+def recognise[F: Format](kind: type[F], content: str, start: Any) -> F | None:
     """The first format of a kind that can hold this content, and that recognises the file's ``start``."""
     formats = (each for each in FORMATS if isinstance(each, kind) and content in each.holds)
     return next((each for each in formats if each.recognises(start)), None)
