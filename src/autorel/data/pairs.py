@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from autorel.errors import AutorelError
-from autorel.tables.columns import Cells, Columns, values_of
+from autorel.tables.columns import Columns, Tabular, values_of
 from autorel.tables.frames import as_texts
 from autorel.tables.text import clean, fold
 
@@ -114,7 +114,7 @@ def column_of(name: str, columns: Columns) -> str:
     return getattr(columns, name) if name in IDS else name.removeprefix(JUDGE)
 
 
-def read_fields(table: Cells, columns: Columns, names: Iterable[str]) -> dict[str, list[str]]:
+def read_fields(table: Tabular, columns: Columns, names: Iterable[str]) -> dict[str, list[str]]:
     """Those of the named fields that a user's table has."""
     found = {name: values_of(table, column_of(name, columns)) for name in names}
     fields = {name: as_texts(column) for name, column in found.items() if column is not None and name != TITLE_FIELDS}

@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Final
 
 import msgspec
 
@@ -52,7 +52,7 @@ class Project[S: TableSettings]:
     """
 
     def __init__(self, settings: S) -> None:
-        self.settings = settings
+        self.settings: Final = settings
         self.home = self.out = Workdir.at(settings.require("workdir", "runs/main"))
         self.state = self.home.state()
         self.labels: Any = None

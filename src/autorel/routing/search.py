@@ -140,7 +140,7 @@ def _sweep_thresholds(problem: Problem) -> list[Rule]:
     best_last = accuracy.argmax(-1).ravel()  # The vote is free, so the last threshold is simply the most accurate.
     rules: list[Rule] = []
     for cell in problem.front(cost.ravel(), accuracy.max(-1).ravel()):
-        indices = (*np.unravel_index(cell, cost.shape), best_last[cell])
+        indices = [*map(int, np.unravel_index(cell, cost.shape)), int(best_last[cell])]
         rules.append(Thresholds(problem.stages, tuple(float(grids[stage][indices[stage]]) for stage in stages)))
     return rules
 

@@ -10,7 +10,7 @@ from autorel.errors import AutorelError
 from autorel.tables.cells import to_values
 from autorel.tables.text import as_text, clean, fold, joined_text
 
-Cells = pa.Table | dict[str, list[Any]]
+type Tabular = pa.Table | dict[str, list[Any]]
 """A table, or lists of values under their columns' folded names, which are much quicker to make for a few rows."""
 Needs = Sequence[Mapping[str, str]]
 """The columns that a table must have, one an entry. An entry maps each accepted name to the setting that changes it.
@@ -67,7 +67,7 @@ class Columns:
         roles = [role for role in vars(self) if role in keep or has_columns(table.column_names, self.needs(role))]
         return Columns(**{role: getattr(self, role) for role in roles})
 
-    def text(self, table: Cells, role: str) -> list[str] | None:
+    def text(self, table: Tabular, role: str) -> list[str] | None:
         """The cleaned text of a role in each row, or None if the table lacks its column."""
         parts = [part for name in self.names(role) if (part := values_of(table, name)) is not None]
         if len(parts) < len(self.names(role)):
@@ -88,7 +88,7 @@ def find_column(table: pa.Table, name: str) -> pa.ChunkedArray | None:
     return table.column(found[0]) if found else None
 
 
-def values_of(table: Cells, name: str) -> list[Any] | None:
+def values_of(table: Tabular, name: str) -> list[Any] | None:
     """The values of `find_column`."""
     if isinstance(table, dict):
         return table.get(fold(name))

@@ -52,5 +52,5 @@ def _respelt(word: str, rng: random.Random) -> str:
     if rng.random() < 0.4 or len(word) < 4:
         return word.removesuffix("s") if len(word) > 1 and word.endswith("s") else f"{word}s"
     place = rng.randrange(1, len(word) - 1)
-    letter, following = word[place : place + 2]
+    letter, following = word[place], word[place + 1]
     return word[:place] + rng.choice([following, letter + letter + following, following + letter]) + word[place + 2 :]

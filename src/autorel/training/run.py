@@ -127,7 +127,7 @@ def run(folder: Path, on_metrics: MetricsCallback | None = None) -> None:
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
     if not plan.distributed:  # Lightning has read a rank from a cluster's variables, and only rank 0 writes files.
-        rank_zero_only.rank = 0
+        rank_zero_only.rank = 0  # type: ignore[attr-defined]  # Lightning sets it at run time.
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK'] if plan.distributed else 0}" if plan.gpu else "cpu")
     torch.manual_seed(plan.seed)
     model = load_model(plan.recipe, plan.grades, plan.pad, device)
