@@ -152,7 +152,7 @@ def test_the_model_survives_json(policy):
 
 
 def test_stems():
-    assert _stems("Outdoor Chairs, rugs 赤い4K") == ["outdo", "chair", "rug", "赤", "い", "4k"]
+    assert _stems("Outdoor Chairs, rugs 赤い4K") == ("outdo", "chair", "rug", "赤", "い", "4k")
 
 
 @pytest.mark.parametrize("names", [("a", "b", "c", "d"), ("0", "1", "3", "7"), ("4", "3", "2", "1")])

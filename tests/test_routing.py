@@ -93,7 +93,7 @@ def test_one_grade_throughout_has_a_kappa_of_zero_and_not_nan():
 def test_platt_equals_scikit_learn_and_temperature_finds_the_truth(world):
     probabilities, labels = world[0].probabilities[0], world[0].labels
     odds = logit(probabilities.max(1))[:, None]
-    expected = LogisticRegression(C=1e6).fit(odds, probabilities.argmax(1) == labels).predict_proba(odds)[:, 1]
+    expected = LogisticRegression(alpha=1e-6).fit(odds, probabilities.argmax(1) == labels).predict_proba(odds)[:, 1]
     np.testing.assert_allclose(
         calibrators.Platt().fit(probabilities, labels).confidence(probabilities), expected, atol=5e-3
     )

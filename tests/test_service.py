@@ -176,7 +176,7 @@ def test_a_bad_body_is_told_its_fault(serve, fitted):
         b'{"pairs": [], "probabilites": true}': "probabilites",
         b'{"pairs": [{"query": "\\ud800", "title": "a"}]}': "surrogate",
         b'{"pairs": [{"query": "\xff", "title": "a"}]}': "UTF-8",
-        b'{"pairs": [{"query": ' + b"[" * 100_000: "recursion",
+        b'{"pairs": [{"query": ' + b"[" * 100_000: "nested too deeply",
         json.dumps({"pairs": [], "known": [PAIR | {"label": "Great"}]}).encode(): "known[0]: 'Great' is not one of",
     }
     for body, fault in faults.items():

@@ -47,7 +47,9 @@ async def read_body[T](request: Request, kind: type[T]) -> T:
         return msgspec.json.decode(body, type=kind)
     except ClientDisconnect as error:
         raise HTTPException(400, "The connection closed before the body ended.") from error
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+    except RecursionError as error:
+        raise invalid("The body is nested too deeply.") from error
+    except (msgspec.DecodeError, UnicodeError) as error:
         raise invalid(f"The body is not what this route takes: {str(error)[:300]}") from error
 
 
