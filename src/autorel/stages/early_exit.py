@@ -38,9 +38,8 @@ from autorel.training.upkeep import leaked_query
 
 ENCODERS = ("bert", "roberta", "xlm-roberta")
 EXITS = 4
-MAX_TOKENS = 3_000_000
 PAIRS_FOR_EACH_LABEL = 15
-"""With `MAX_TOKENS`, this keeps teaching about as long as fine-tuning."""
+"""With `default_tokens`, this keeps teaching no longer than fine-tuning."""
 MAX_SOURCE_PAIRS = 200_000
 MAX_UNSEEN_PAIRS = 20_000
 ATTENTION_WORK, EXIT_WORK, LAST_LAYER_WORK, FIXED_WORK = 0.38, 0.08, 0.17, 0.25
@@ -111,7 +110,7 @@ class EarlyExitStage(StageKind):
         require("torch", "train", "Training")
         from autorel.models.exits import save_exits
         from autorel.scoring.cpu import GRAPH, usable_cores
-        from autorel.training.exits import BATCH_SIZE, teach_exits, tokenise
+        from autorel.training.exits import BATCH_SIZE, default_tokens, teach_exits, tokenise
 
         teacher, labelled = request.base, request.labelled
         assert teacher
@@ -142,7 +141,7 @@ class EarlyExitStage(StageKind):
         stream = chain(
             real, Random(0).sample(sources, min(len(own), count // 10)), made_up_pairs(sources, request.seed)
         )
-        tokens = tokenise(stream, _encoder(made), count, np.inf if self.pairs else MAX_TOKENS)
+        tokens = tokenise(stream, _encoder(made), count, np.inf if self.pairs else default_tokens())
 
         own_share = (
             f", {min(len(real), len(tokens)):,} of them from unlabelled=" if real else " made from the training text"

@@ -30,6 +30,11 @@ REPEAT_AFTER = 8
 """How many batches later the exits see a batch again. That teaches about as much as a second pass of the encoder."""
 
 
+def default_tokens() -> int:
+    """How many tokens teach the exits, in a few minutes on two cores. A CPU without bf16 is much slower."""
+    return 3_000_000 if has_bf16(torch.device("cpu")) else 1_500_000
+
+
 def tokenise(stream: Iterator[Pair], encoder: PairEncoder, max_pairs: int, max_tokens: float) -> Tokens:
     """Pairs from the start of a stream, until either limit is reached."""
     parts: list[Tokens] = []
@@ -73,8 +78,8 @@ def teach_exits(
 
 @contextmanager
 def _encoded(session: Any, tokens: Tokens, batches: list[np.ndarray]) -> Iterator[Iterator[list[torch.Tensor]]]:
-    """Each batch's logits and hidden states. The other cores compute them ahead, while torch keeps to one."""
-    pool, running = ThreadPoolExecutor(max(1, usable_cores() - 1)), deque[Future]()
+    """Each batch's logits and hidden states. They are computed ahead, on all cores, while torch keeps to one."""
+    pool, running = ThreadPoolExecutor(usable_cores()), deque[Future]()
 
     def results() -> Iterator[list[torch.Tensor]]:
         for done in range(len(batches)):

@@ -8,6 +8,7 @@ from torch.nn.functional import cross_entropy
 from torchmetrics import MeanMetric, MetricCollection
 from torchmetrics.classification import MulticlassAccuracy, MulticlassCohenKappa, MulticlassF1Score
 
+from autorel.models.memory import release_freed_memory
 from autorel.training.backbone import output_layer, recompute_activations
 from autorel.training.cuda_graphs import GraphedModel, can_record
 from autorel.training.plan import TrainingPlan
@@ -96,6 +97,7 @@ class StageModule(lightning.LightningModule):
         torch.nn.utils.clip_grad_norm_([p for group in optimizer.param_groups for p in group["params"]], 1.0)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        release_freed_memory()  # Lightning is about to copy the whole checkpoint into memory.
         checkpoint["state_dict"] = {name: t for name, t in checkpoint["state_dict"].items() if name in self.trainable}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -17,6 +17,7 @@ from autorel.data.labels import Labelled
 from autorel.data.pairs import TITLE_FIELDS, Pairs
 from autorel.errors import AutorelError
 from autorel.models.encoding import PairEncoder, Tokens
+from autorel.models.memory import release_freed_memory
 from autorel.routing.skill import majority_accuracy
 from autorel.scoring.cpu import usable_cores
 from autorel.store import documents
@@ -116,7 +117,7 @@ def train_stage(
             torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
             run(prepared, on_metrics)
             gc.collect()  # Lightning's objects refer to each other, and would keep the model and its optimiser.
-            pa.system_memory_pool().release_unused()  # That is malloc's, which torch uses too.
+            release_freed_memory()
     seconds = time.perf_counter() - began
     if node:
         return None
