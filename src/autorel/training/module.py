@@ -13,6 +13,9 @@ from autorel.training.backbone import output_layer, recompute_activations
 from autorel.training.cuda_graphs import GraphedModel, can_record
 from autorel.training.plan import TrainingPlan
 
+LONG, VERY_LONG = 1.5, 2.0
+"""A batch's length over the mean length. The few long batches set the peak of memory, so they trade time for it."""
+
 
 class StageModule(lightning.LightningModule):
     def __init__(self, model: Any, plan: TrainingPlan) -> None:
@@ -53,7 +56,9 @@ class StageModule(lightning.LightningModule):
         generator = torch.cuda.default_generators[self.device.index] if self.on_gpu else torch.default_generator
         generator.manual_seed(hash((self.seed, index, self.global_rank)) % 2**63)
         if not self.on_gpu:
-            recompute_activations(self.model, self.recipe.gradient_checkpointing or batch["long"])
+            recompute_activations(self.model, self.recipe.gradient_checkpointing or batch["relative_length"] > LONG)
+            if batch["relative_length"] > VERY_LONG:
+                release_freed_memory()
         logits = recorded() if recorded else self.model(**batch["inputs"]).logits
         loss = _loss(logits.float(), batch["targets"], batch["noisy"])
         self.log("train/loss", loss, batch_size=len(batch["targets"]))
