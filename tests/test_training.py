@@ -247,7 +247,7 @@ def test_recomputing_long_batches_changes_no_weight(autorel, tiny, monkeypatch, 
 
     monkeypatch.setattr("transformers.modeling_utils.checkpoint", counted)
     for workdir, length in (("none", 100), ("some", 1)):
-        monkeypatch.setattr("autorel.training.module.LONG", length)
+        monkeypatch.setattr("autorel.training.batches.LONG_BATCH", length)
         autorel("train", *keys, f"workdir={workdir}")
         assert bool(calls) == (workdir == "some")
     assert_same_weights(weights("none", stage), weights("some", stage), 0)

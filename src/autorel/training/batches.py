@@ -16,6 +16,8 @@ from autorel.scoring.backend import plan_batches
 
 BATCHES_PER_BUCKET = 32
 VALIDATION_TOKENS = 2048
+LONG_BATCH = 1.5
+"""A batch is long if it is padded to this many times the mean length. Those few batches set the peak of memory."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class PairDataModule(lightning.LightningDataModule):
         super().__init__()
         self.train, self.validation, self.config = train, validation, config
         self.batch_size, self.steps, self.seed = batch_size, steps, seed
-        self.mean_length = float(train.tokens.lengths.mean())
+        self.long = LONG_BATCH * train.tokens.lengths.mean()
         self.steps_per_epoch = math.ceil(len(train.tokens) / batch_size)
 
     def train_dataloader(self) -> "_Loader":
@@ -90,7 +92,7 @@ class PairDataModule(lightning.LightningDataModule):
                 "inputs": model_inputs(self.config, examples.tokens.batch(taken, self.config.pad_token_id)),
                 "targets": torch.from_numpy(np.array(examples.targets[taken])),
                 "noisy": torch.from_numpy(np.array(examples.noisy[taken])),
-                "relative_length": int(examples.tokens.lengths[rows].max()) / self.mean_length,
+                "long": bool(examples.tokens.lengths[rows].max() > self.long),
                 "weight": len(share) * ranks * parts / len(rows),
             }
 

@@ -8,13 +8,9 @@ from torch.nn.functional import cross_entropy
 from torchmetrics import MeanMetric, MetricCollection
 from torchmetrics.classification import MulticlassAccuracy, MulticlassCohenKappa, MulticlassF1Score
 
-from autorel.models.memory import release_freed_memory
 from autorel.training.backbone import output_layer, recompute_activations
 from autorel.training.cuda_graphs import GraphedModel, can_record
 from autorel.training.plan import TrainingPlan
-
-LONG, VERY_LONG = 1.5, 2.0
-"""A batch's length over the mean length. The few long batches set the peak of memory, so they trade time for it."""
 
 
 class StageModule(lightning.LightningModule):
@@ -56,9 +52,7 @@ class StageModule(lightning.LightningModule):
         generator = torch.cuda.default_generators[self.device.index] if self.on_gpu else torch.default_generator
         generator.manual_seed(hash((self.seed, index, self.global_rank)) % 2**63)
         if not self.on_gpu:
-            recompute_activations(self.model, self.recipe.gradient_checkpointing or batch["relative_length"] > LONG)
-            if batch["relative_length"] > VERY_LONG:
-                release_freed_memory()
+            recompute_activations(self.model, self.recipe.gradient_checkpointing or batch["long"])
         logits = recorded() if recorded else self.model(**batch["inputs"]).logits
         loss = _loss(logits.float(), batch["targets"], batch["noisy"])
         self.log("train/loss", loss, batch_size=len(batch["targets"]))
@@ -102,7 +96,6 @@ class StageModule(lightning.LightningModule):
         torch.nn.utils.clip_grad_norm_([p for group in optimizer.param_groups for p in group["params"]], 1.0)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        release_freed_memory()  # Lightning is about to copy the whole checkpoint into memory.
         checkpoint["state_dict"] = {name: t for name, t in checkpoint["state_dict"].items() if name in self.trainable}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
