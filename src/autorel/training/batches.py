@@ -16,7 +16,7 @@ from autorel.scoring.backend import plan_batches
 
 BATCHES_PER_BUCKET = 32
 VALIDATION_TOKENS = 2048
-LONG_BATCH = 1.5
+LONG_BATCH = 1.75
 """A batch is long if it is padded to this many times the mean length. Those few batches set the peak of memory."""
 
 
