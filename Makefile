@@ -12,7 +12,7 @@ PEER := torch==2.9.1 'datasets>=4' psutil fastapi httptools uvicorn uvloop
 	touch $@
 
 demo: .venv/train.installed
-	$(BIN)/autorel fit data=demo data.vague=true stage.pairs=20000 target.max_drop=0.003 workdir=runs/demo
+	$(BIN)/autorel fit data=demo data.vague=true stage.epochs=2 stage.pairs=20000 target.max_drop=0.003 workdir=runs/demo
 	$(BIN)/autorel annotate workdir=runs/demo input=docs/demo_pairs.csv output=runs/demo/graded.csv
 	@cat runs/demo/graded.csv
 	@echo "The report is in runs/demo/report/report.html"
