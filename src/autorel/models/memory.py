@@ -17,6 +17,6 @@ def free_memory() -> int:
 
 
 def release_freed_memory() -> None:
-    """Give the system back the gaps that freed tensors have left in glibc's heap."""
+    """Give the system back the gaps that freed arrays have left in glibc's heap."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

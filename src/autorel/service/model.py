@@ -13,6 +13,7 @@ from autorel.inference.answers import answer_pairs
 from autorel.inference.known import Known
 from autorel.inference.labeller import Labeller
 from autorel.inference.outputs import Output
+from autorel.models.memory import release_freed_memory
 from autorel.service.batcher import Batcher
 from autorel.service.metrics import Metrics
 from autorel.service.spending import ServiceRuntime
@@ -120,3 +121,4 @@ def _collect_garbage() -> None:
     gc.unfreeze()
     gc.collect()
     gc.freeze()
+    release_freed_memory()
