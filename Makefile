@@ -27,6 +27,7 @@ lint: .venv/dev.installed
 	$(BIN)/lint-imports
 
 # The install without extras, at the newest versions that it allows: there, transformers holds none of them back.
+# It has the stable Hydra, which the tests lack. The sweep runs its composer and its parser.
 light: .venv/dev.installed
 	rm -rf runs/light && mkdir -p runs && cp -r tests/stored/format1 runs/light
 	$(BIN)/uv venv --quiet --python $(BIN)/python runs/light/env
@@ -34,6 +35,7 @@ light: .venv/dev.installed
 	cd runs/light && env/bin/autorel annotate workdir=work input=pairs.csv output=graded.xlsx
 	cd runs/light && env/bin/autorel review workdir=work input=graded.xlsx output=queue.csv
 	cd runs/light && env/bin/autorel cascade workdir=work && env/bin/autorel evaluate workdir=work
+	cd runs/light && env/bin/autorel cascade --multirun workdir=work experiment=cpu 'seed=range(1,3)'
 	$(BIN)/uv pip install --quiet --python runs/light/env '.[serve]'
 	cd runs/light && env/bin/python ../../tests/serve_without_torch.py
 
